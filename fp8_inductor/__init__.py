@@ -1,0 +1,1 @@
+"""FP8 for unmodified PyTorch models."""

@@ -1,0 +1,1 @@
+"""The graph passes: match, bound, plan, rewrite and fuse."""

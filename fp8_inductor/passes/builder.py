@@ -1,0 +1,47 @@
+"""Adds nodes to an ATen graph, each with the fake value and the provenance that later stages need."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+
+from fp8_inductor.internals import detect_fake_mode, enable_python_dispatcher
+
+# Where a node came from, which half of the joint graph holds it, and which checkpoint it is in.
+_INHERITED = (
+    "nn_module_stack",
+    "fwd_nn_module_stack",
+    "stack_trace",
+    "seq_nr",
+    "partitioner_tag",
+    "recompute",
+    "ac_graph_id",
+    "custom",
+)
+RULE = "fp8_rule"
+
+
+def value(node: fx.Node) -> Any:
+    """The fake tensor, or other example value, that a node yields."""
+    return node.meta.get("val")
+
+
+class Builder:
+    """Calling it inserts `op(*args)` before `anchor`. The new node inherits the anchor's provenance."""
+
+    def __init__(self, anchor: fx.Node, rule: str) -> None:
+        self.anchor = anchor
+        self.rule = rule
+
+    def __call__(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+        graph = self.anchor.graph
+        with graph.inserting_before(self.anchor):
+            node = graph.call_function(op, args, kwargs)
+        fake_args, fake_kwargs = fx.map_arg((args, kwargs), value)
+        with detect_fake_mode(value(self.anchor)), enable_python_dispatcher():
+            node.meta["val"] = op(*fake_args, **fake_kwargs)
+        node.meta.update({key: self.anchor.meta[key] for key in _INHERITED if key in self.anchor.meta})
+        node.meta[RULE] = self.rule
+        return node
