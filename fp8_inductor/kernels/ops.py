@@ -1,0 +1,58 @@
+"""The ops that the rewrite inserts, as `torch.ops.fp8_inductor`.
+
+Each runs its twin when called. In a GPU graph the fuse pass replaces them with Triton kernels.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fp8_inductor.kernels import twins
+
+_library = torch.library.Library("fp8_inductor", "DEF")
+TWINS: dict[Any, Callable[..., Any]] = {}
+
+
+def _define(twin: Callable[..., Any], signature: str, fake: Callable[..., Any] | None = None) -> Any:
+    name = twin.__name__
+    _library.define(name + signature)
+    _library.impl(name, twin, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fp8_inductor::{name}", fake or twin, lib=_library)
+    op = getattr(torch.ops.fp8_inductor, name).default
+    TWINS[op] = twin
+    return op
+
+
+# These fakes do no arithmetic on sizes that could add a guard, and are much faster to trace than the twins.
+def _fake_cast(x: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return x.new_empty(x.shape, dtype=dtype)
+
+
+def _fake_transpose(q: torch.Tensor) -> torch.Tensor:
+    return q.new_empty((*q.shape[:-2], q.size(-1), twins.padded(q.size(-2))))
+
+
+def _fake_align(input_scale: torch.Tensor, grad_scales: list[torch.Tensor]) -> list[torch.Tensor]:
+    shapes = (input_scale.shape, (*input_scale.shape[:-2], 1, 1))
+    return [input_scale.new_empty(shape) for shape in shapes * (1 + len(grad_scales))]
+
+
+def _fake_scaled_mm(a: torch.Tensor, a_scale: Any, b: torch.Tensor, b_scale: Any, bias: Any, dtype: Any, _: Any) -> Any:
+    return a.new_empty((*a.shape[:-1], b.size(-2)), dtype=dtype)
+
+
+scale_for = _define(twins.scale_for, "(Tensor bound, ScalarType dtype, bool pow2) -> Tensor")
+guard = _define(twins.guard, "(Tensor proven, Tensor measured) -> Tensor")
+cast = _define(twins.cast, "(Tensor x, Tensor scale, ScalarType dtype) -> Tensor", _fake_cast)
+rescale = _define(twins.rescale, "(Tensor q, Tensor factor) -> Tensor", lambda q, factor: q.new_empty(q.shape))
+transpose = _define(twins.transpose, "(Tensor q) -> Tensor", _fake_transpose)
+align = _define(twins.align, "(Tensor input_scale, Tensor[] grad_scales) -> Tensor[]", _fake_align)
+scaled_mm = _define(
+    twins.scaled_mm,
+    "(Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, Tensor? bias, ScalarType dtype, bool fast) -> Tensor",
+    _fake_scaled_mm,
+)
+dequantize = _define(twins.dequantize, "(Tensor data, Tensor scale, ScalarType dtype) -> Tensor", _fake_cast)

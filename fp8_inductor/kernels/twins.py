@@ -1,0 +1,109 @@
+"""Each FP8 op in plain torch: its specification, its test oracle and its CPU implementation.
+
+Throughout, real value = FP8 value x scale, and scales are fp32. Matrices may have one leading batch dimension.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+E4M3 = torch.float8_e4m3fn
+E5M2 = torch.float8_e5m2
+
+# FP8 matmuls need their inner size, and so every row's length in bytes, to be a multiple of this.
+ALIGNMENT = 16
+# The scale of a row of zeros: the smallest normal fp32, whose reciprocal is still finite.
+SMALLEST_SCALE = 2.0**-126
+# How far a proven scale may exceed the measured one. Up to here e4m3's subnormals add no measurable noise.
+SLACK_BUDGET = 2.0**6
+
+EXPONENT_MASK = 0x7F800000
+# Both formats' largest value is 1.75 x a power of 2. Adding this carries exactly when a mantissa is above 1.75.
+CARRY_ABOVE_LARGEST = 0x1FFFFF
+LARGEST_EXPONENT = {E4M3: 8, E5M2: 15}
+
+
+def scale_for(bound: Tensor, dtype: torch.dtype, pow2: bool) -> Tensor:
+    """The smallest scale, or power of 2, under which magnitudes up to `bound` fit. NaN if `bound` is not finite."""
+    if pow2:
+        exponent = (bound.view(torch.int32) + CARRY_ABOVE_LARGEST) & EXPONENT_MASK
+        scale = (exponent - (LARGEST_EXPONENT[dtype] << 23)).clamp_min(1 << 23).view(torch.float32)
+    else:
+        scale = (bound * (1 / torch.finfo(dtype).max)).clamp_min(SMALLEST_SCALE)
+    return torch.where(bound < float("inf"), scale, float("nan"))
+
+
+def guard(proven: Tensor, measured: Tensor) -> Tensor:
+    """The proven scale where it is close enough to the measured one, else the measured one."""
+    return torch.where((measured <= proven) & (measured * SLACK_BUDGET >= proven), proven, measured)
+
+
+def cast(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """x / scale in FP8. Finite values saturate, and an infinity becomes NaN so that it is not mistaken for one."""
+    largest = torch.finfo(dtype).max
+    scaled = (x.float() * scale.reciprocal()).clamp(-largest, largest)
+    return torch.where(x.isinf(), float("nan"), scaled).to(dtype).contiguous()
+
+
+def rescale(q: Tensor, factor: Tensor) -> Tensor:
+    """FP8 values times a factor of at most 1. For a power of 2 this is exact, apart from underflow."""
+    return (q.float() * factor).to(q.dtype).contiguous()
+
+
+def padded(size: int) -> int:
+    return (size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
+
+
+def transpose(q: Tensor) -> Tensor:
+    """The transposed copy, its rows padded with zeros to a length that an FP8 matmul accepts."""
+    rows = q.size(-2)
+    return F.pad(q.mT.float(), (0, padded(rows) - rows)).to(q.dtype).contiguous()
+
+
+def align(input_scale: Tensor, grad_scales: Sequence[Tensor]) -> list[Tensor]:
+    """Moves per-token scales to common ones, for weight gradients, which sum over tokens.
+
+    Only the product of a token's two scales must be common, so its shift is split between the input and the
+    gradient, and each loses half as much to underflow. Linears that share an input share its shift.
+    Returns a per-token factor and a common scale for the input, then the same pair for each gradient.
+    """
+    products = [input_scale * scale for scale in grad_scales]
+    tops = [product.amax(-2, keepdim=True).clamp_min(SMALLEST_SCALE) for product in products]
+    shifts = [product / top for product, top in zip(products, tops, strict=True)]
+    least = torch.stack(shifts).amax(0).clamp_min(SMALLEST_SCALE)
+    root = (((least.view(torch.int32) >> 23) + 128) >> 1 << 23).view(torch.float32)
+    result = [root, torch.ones_like(tops[0])]
+    for shift, top in zip(shifts, tops, strict=True):
+        result += [shift / root, top]
+    return result
+
+
+def scaled_mm(
+    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype, fast: bool
+) -> Tensor:
+    """(a x a_scale) @ (b x b_scale).T + bias. Each scale is one per row, [rows, 1], or one in all, [1, 1].
+
+    With `fast`, a GPU may leave partial sums in the tensor cores' shorter accumulator. That is not emulated.
+    """
+    if a.size(-1) % ALIGNMENT or a.size(-1) != b.size(-1):
+        raise ValueError(f"an FP8 matmul needs one inner size, a multiple of {ALIGNMENT}: got {a.shape} and {b.shape}")
+    if a.dtype == b.dtype == E5M2:
+        raise ValueError("an FP8 matmul cannot take two e5m2 operands")
+    with torch.autocast(a.device.type, enabled=False):
+        out = (a.float() @ b.float().mT) * b_scale.mT * a_scale
+    return (out if bias is None else out + bias).to(dtype)
+
+
+def dequantize(data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """The real values of a stored weight, whose e4m3 bytes are held as uint8."""
+    return (data.view(E4M3).float() * scale).to(dtype).contiguous()
+
+
+def quantize_rows(x: Tensor, dtype: torch.dtype = E4M3, pow2: bool = False) -> tuple[Tensor, Tensor]:
+    """FP8 values and their measured scales, one per row."""
+    scale = scale_for(x.float().abs().amax(-1, keepdim=True), dtype, pow2)
+    return cast(x, scale, dtype), scale
