@@ -1,0 +1,88 @@
+"""Who is timed: a change to the model, if any, and the arguments of `torch.compile`."""
+
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from bench.workloads import Workload
+
+
+@dataclass(frozen=True)
+class Contender:
+    backend: str | None
+    """None runs the model eagerly."""
+    options: dict[str, Any] = field(default_factory=dict)
+    convert: Callable[[nn.Module, Workload], None] | None = None
+    """Changes the model in place, before it is compiled."""
+    torchao: bool = False
+    inference_only: bool = False
+
+    def reason_to_skip(self, workload: Workload, device: str) -> str | None:
+        if self.inference_only and workload.train:
+            return "stored weights are not trained"
+        if self.torchao and importlib.util.find_spec("torchao") is None:
+            return "torchao is not installed; it comes with the `bench` extra"
+        if self.torchao and device != "cuda":
+            return "torchao's FP8 matmuls need a GPU"
+        return None
+
+    def compile_arguments(self, cuda_graphs: bool) -> dict[str, Any]:
+        options = dict(self.options)
+        mode = options.pop("mode", None)
+        if cuda_graphs:
+            mode = "max-autotune" if mode and mode.startswith("max-autotune") else "reduce-overhead"
+        arguments = {"backend": self.backend, "dynamic": False}
+        if not options:
+            return arguments | {"mode": mode}
+        # torch.compile refuses a mode beside options, so the backend takes its mode as one of them.
+        return arguments | {"options": options | ({"mode": mode} if mode else {})}
+
+    def compile(self, model: nn.Module, cuda_graphs: bool) -> Callable[[torch.Tensor], torch.Tensor]:
+        return torch.compile(model, **self.compile_arguments(cuda_graphs)) if self.backend else model
+
+
+def apply_torchao(recipe: str, model: nn.Module, workload: Workload) -> None:
+    """torchao's training conversion, or for inference its stored weights with dynamic activation scales."""
+    if workload.train:
+        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+        convert_to_float8_training(model, config=Float8LinearConfig.from_recipe_name(recipe))
+    else:
+        from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, PerTensor, quantize_
+
+        granularity = PerRow() if recipe == "rowwise" else PerTensor()
+        # By default torchao also switches on Inductor's slow tuning for the whole process, which no one else gets.
+        quantize_(model, Float8DynamicActivationFloat8WeightConfig(granularity=granularity, set_inductor_config=False))
+
+
+def store_weights(model: nn.Module, workload: Workload) -> None:
+    from fp8_inductor.stored import quantize_weights
+
+    quantize_weights(model)
+
+
+def variants(label: str, options: dict[str, Any]) -> dict[str, Contender]:
+    """The backend under these options, as `fp8_LABEL` and, with stored weights, as `fp8_stored_LABEL`."""
+    suffix = f"_{label}" if label else ""
+    return {
+        f"fp8{suffix}": Contender("fp8", options),
+        f"fp8_stored{suffix}": Contender("fp8", options, store_weights, inference_only=True),
+    }
+
+
+CONTENDERS = {
+    "eager": Contender(None),
+    "bf16": Contender("inductor"),
+    "bf16_again": Contender("inductor"),
+    "torchao_tensorwise": Contender("inductor", convert=partial(apply_torchao, "tensorwise"), torchao=True),
+    "torchao_rowwise": Contender("inductor", convert=partial(apply_torchao, "rowwise"), torchao=True),
+    **variants("", {}),
+    **variants("rowwise", {"fp8.scaling": "rowwise"}),
+    **variants("proven", {"fp8.scaling": "proven"}),
+    **variants("tuned", {"mode": "max-autotune-no-cudagraphs"}),
+}

@@ -1,0 +1,114 @@
+"""The process that holds one contender: it compiles its workloads, then measures them when asked.
+
+It sends `(workload, facts)` for each result and None when it has finished what it was asked.
+"""
+
+import faulthandler
+import os
+import signal
+import sys
+import time
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bench.card import Card
+from bench.contenders import Contender
+from bench.steps import Step, prepare, profile_kernels, time_round
+from bench.workloads import WORKLOADS
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str
+    tiny: bool
+    scratch: Path
+    """Holds the lock file and each process's compile cache."""
+    jobs: int
+    live: int
+    rounds: int
+    round_s: float
+    deadline: float
+    """The `time.time()` at which compiling stops."""
+
+
+class OutOfTime(BaseException):
+    """Not an Exception, so that the compiler's own handlers let it through."""
+
+
+@contextmanager
+def interrupt_at(deadline: float) -> Iterator[None]:
+    def interrupt(*_: object) -> None:
+        raise OutOfTime
+
+    signal.signal(signal.SIGALRM, interrupt)
+    # It repeats, because an exception that is raised inside a finaliser is dropped.
+    signal.setitimer(signal.ITIMER_REAL, max(deadline - time.time(), 1e-3), 2)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def isolate(contender: Contender, cache: Path) -> None:
+    """One core, a cold cache, and no torchao unless it is the contender: importing it patches Inductor."""
+    os.environ.update(
+        TORCHINDUCTOR_COMPILE_THREADS="1",
+        TORCHINDUCTOR_CACHE_DIR=str(cache),
+        TRITON_CACHE_DIR=str(cache / "triton"),
+        TEARDOWN_CUPTI="0",  # Restarting CUPTI between profiles can crash CUDA graphs.
+    )
+    torch.set_num_threads(1)
+    if not contender.torchao:
+        sys.modules["torchao"] = None  # type: ignore[assignment]
+    if contender.backend:
+        from torch._dynamo import config
+
+        # Workloads share their code objects, and past the limit the later ones would run eagerly.
+        config.recompile_limit = len(WORKLOADS)
+        config.fail_on_recompile_limit_hit = True
+
+
+def failure(key: str) -> dict[str, Any]:
+    traceback.print_exc()
+    return {key: traceback.format_exc()[-4000:]}
+
+
+def serve(parent: Connection, contender: Contender, workloads: list[str], cache: Path, settings: Settings) -> None:
+    faulthandler.enable()
+    warnings.filterwarnings("ignore", message=".*Profiler clears events")
+    isolate(contender, cache)
+    card = Card(settings.device, settings.scratch / "card.lock")
+    if card.is_cuda:
+        card.tune_alone()
+    steps: dict[str, Step] = {}
+    with suppress(OutOfTime):
+        for name in workloads:
+            workload = WORKLOADS[name].tiny() if settings.tiny else WORKLOADS[name]
+            try:
+                with interrupt_at(settings.deadline):
+                    steps[name], facts = prepare(workload, contender, card)
+                facts["card"] = card.name()
+            except Exception:
+                facts = failure("failed")
+            parent.send((name, facts))
+    parent.send(None)
+
+    with suppress(EOFError):
+        while True:
+            request, names = parent.recv()
+            for name in names:
+                try:
+                    step = steps[name]
+                    facts = time_round(step, settings.round_s) if request == "time" else profile_kernels(step)
+                except Exception:
+                    facts = failure("failed" if request == "time" else "profile_failed")
+                parent.send((name, facts))
+            parent.send(None)
