@@ -43,7 +43,7 @@ class Size:
 
 
 LLAMA_8B_WIDE = Size(width=4096, heads=32, layers=2, batch=32, length=512, steps=160, learning_rate=1e-4)
-SMALL = Size(width=64, heads=4, layers=1, batch=8, length=64, steps=100, learning_rate=5e-3)
+SMALL = Size(width=64, heads=4, layers=1, batch=8, length=64, steps=200, learning_rate=3e-3)
 
 
 @dataclass(frozen=True)
