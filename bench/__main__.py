@@ -138,4 +138,6 @@ def main(arguments: list[str]) -> int:
 
 
 if __name__ == "__main__":
+    # Finished workers are killed, which is quick, and multiprocessing would remark on it below the table.
+    os.environ.setdefault("PYTHONWARNINGS", "ignore:resource_tracker")
     sys.exit(main(sys.argv[1:]))

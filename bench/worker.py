@@ -70,6 +70,7 @@ def isolate(contender: Contender, cache: Path) -> None:
         sys.modules["torchao"] = None  # type: ignore[assignment]
     if contender.backend:
         from torch._dynamo import config
+        from torch._inductor import compile_fx  # noqa: F401  (Its slow import is no part of anyone's compile time.)
 
         # Workloads share their code objects, and past the limit the later ones would run eagerly.
         config.recompile_limit = len(WORKLOADS)
