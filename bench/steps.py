@@ -105,7 +105,10 @@ class Step:
 
 def prepare(workload: Workload, contender: Contender, card: Card) -> tuple[Step, dict[str, Any]]:
     """Compile the step and check it. Returns it with the figures that need no clock."""
-    matmuls_before = len(reported_matmuls(contender))
+    if contender.backend == "fp8":
+        from fp8_inductor import reporting  # This also registers the backend, where the package is not installed.
+
+        reporting.compiled.clear()  # The report is to cover this workload alone.
     step = Step(workload, contender, card)
     skips_before = cuda_graphs_skipped() if step.cuda_graphs else 0
     step.rest()
@@ -120,7 +123,7 @@ def prepare(workload: Workload, contender: Contender, card: Card) -> tuple[Step,
     step.rest()
     facts["weight_bytes"] = sum(stored_bytes(tensor) for tensor in step.model.state_dict().values())
     if contender.backend == "fp8":
-        facts["matmuls"] = summarize_matmuls(reported_matmuls(contender)[matmuls_before:])
+        facts["matmuls"] = summarize_matmuls(reporting.report().to_dict()["matmuls"])
 
     # Checking comes after compiling, which has loaded the libraries: that would take most of the turn.
     eager = Step(workload, Contender(None), card)
@@ -139,14 +142,6 @@ def cuda_graphs_skipped() -> int:
     from torch._dynamo.utils import counters
 
     return counters["inductor"]["cudagraph_skips"]
-
-
-def reported_matmuls(contender: Contender) -> list[dict[str, Any]]:
-    if contender.backend != "fp8":
-        return []
-    import fp8_inductor  # This also registers the backend, where the package is not installed.
-
-    return fp8_inductor.report().to_dict()["matmuls"]
 
 
 def summarize_matmuls(matmuls: list[dict[str, Any]]) -> dict[str, Any]:
