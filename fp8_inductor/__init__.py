@@ -1,1 +1,34 @@
-"""FP8 for unmodified PyTorch models."""
+"""FP8 for unmodified PyTorch models: `torch.compile(model, backend="fp8")`."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.metadata
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fp8_inductor.reporting import report
+    from fp8_inductor.stored import quantize_weights
+
+__all__ = ["quantize_weights", "report"]
+
+# Loaded at first use, since importing torch's compiler takes seconds and the command line's help should not.
+_HOMES = {"quantize_weights": "stored", "report": "reporting"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def _register() -> None:
+    """An installed package is found by its entry point, and Dynamo refuses a second registration."""
+    if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="fp8"):
+        from fp8_inductor.backend import backend
+        from fp8_inductor.internals import register_backend
+
+        register_backend(backend, name="fp8")
+
+
+_register()

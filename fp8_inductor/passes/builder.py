@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
 
 from fp8_inductor.internals import detect_fake_mode, enable_python_dispatcher
 
@@ -31,9 +32,10 @@ def value(node: fx.Node) -> Any:
 class Builder:
     """Calling it inserts `op(*args)` before `anchor`. The new node inherits the anchor's provenance."""
 
-    def __init__(self, anchor: fx.Node, rule: str) -> None:
+    def __init__(self, anchor: fx.Node, rule: str, recompute: CheckpointPolicy | None = None) -> None:
         self.anchor = anchor
         self.rule = rule
+        self.recompute = recompute
 
     def __call__(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
         graph = self.anchor.graph
@@ -44,4 +46,6 @@ class Builder:
             node.meta["val"] = op(*fake_args, **fake_kwargs)
         node.meta.update({key: self.anchor.meta[key] for key in _INHERITED if key in self.anchor.meta})
         node.meta[RULE] = self.rule
+        if self.recompute is not None:
+            node.meta["recompute"] = self.recompute
         return node

@@ -1,0 +1,77 @@
+"""Triton functions that the generated kernels call, and the step that turns a kernel's source into a function."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import linecache
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+
+@triton.jit
+def larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def approximate_tanh(x: tl.tensor) -> tl.tensor:
+    # One instruction, good to 11 bits: enough for a result that is rounded to FP8's 4.
+    return tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def swizzled(tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor, SWIZZLE: tl.constexpr) -> tl.tensor:
+    # Walks down bands of SWIZZLE row tiles, so that the tiles in flight share their operands in L2.
+    band = tile // (SWIZZLE * tiles_n)
+    within = tile % (SWIZZLE * tiles_n)
+    height = tl.minimum(tiles_m - band * SWIZZLE, SWIZZLE)
+    return band * SWIZZLE + within % height, within // height
+
+
+@triton.jit
+def halves(tile: tl.tensor) -> tl.tensor:
+    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
+
+
+@triton.jit
+def column_parts(tile: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
+    # An epilogue that works on part of a tile at a time needs fewer registers and less shared memory.
+    if PARTS == 1:
+        parts = (tile,)
+    elif PARTS == 2:
+        left, right = halves(tile)
+        parts = (left, right)
+    else:
+        left, right = halves(tile)
+        first, second = halves(left)
+        third, fourth = halves(right)
+        parts = (first, second, third, fourth)
+    return parts
+
+
+NAMESPACE = {
+    "tl": tl,
+    "libdevice": libdevice,
+    "larger": larger,
+    "approximate_tanh": approximate_tanh,
+    "swizzled": swizzled,
+    "column_parts": column_parts,
+}
+
+
+def define(source: str, namespace: dict[str, Any]) -> Any:
+    """The one Python function in `source`. Triton reads a function's text back, so the text is given a file name."""
+    filename = f"<fp8_inductor {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    scope = {**namespace, "__name__": __name__}
+    exec(compile(source, filename, "exec"), scope)
+    return scope[source.removeprefix("def ").partition("(")[0]]
+
+
+@functools.cache
+def jit(source: str) -> Any:
+    return triton.jit(define(source, NAMESPACE))

@@ -1,0 +1,126 @@
+"""All that the kernels need of Inductor's private lowering interface, and the host that inlines them in its code."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+import torch
+import triton
+from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+from torch._inductor import config as inductor_config
+from torch._inductor import ir
+from torch._inductor.kernel.mm import aten__fp8_mm as library_mm
+from torch._inductor.lowering import lowerings, make_fallback
+from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplate, autotune_select_algorithm, realize_inputs
+from torch._inductor.virtualized import V
+
+from fp8_inductor.kernels import device, ops
+from fp8_inductor.kernels.program import Choice, Extent, Layout
+
+__all__ = [
+    "SymbolicGridFn",
+    "TritonTemplate",
+    "V",
+    "inductor_config",
+    "ir",
+    "library_mm",
+    "lowerings",
+    "realize_inputs",
+]
+
+aten = torch.ops.aten
+_TAKES_LAUNCH_KWARGS = "launch_kwargs" in inspect.signature(ir.UserDefinedTritonKernel.__init__).parameters
+
+# On the CPU each op stays a call of its twin.
+for _op in ops.TWINS:
+    make_fallback(_op, warn=False)
+
+
+def as_lowering(function: Callable[..., Any], example: Any) -> Callable[..., Any]:
+    """Marks a graph node's target as one that Inductor calls with its own tensors, in place of looking it up."""
+    function._inductor_lowering_function = True  # type: ignore[attr-defined]
+    function._inductor_lowering_output_metadata_fn = lambda *_: example  # type: ignore[attr-defined]
+    return function
+
+
+def autotune(name: str, choices: list[Any], inputs: list[Any], layout: Any) -> Any:
+    # Timed at once: left until scheduling, the choice would be made together with an epilogue that we forbid.
+    chosen = autotune_select_algorithm(name, choices, inputs, layout, return_multi_template=False)
+    return chosen[0] if isinstance(chosen, tuple) else chosen
+
+
+def _boxed(tensor: Any) -> Any:
+    return tensor if isinstance(tensor, ir.TensorBox) else ir.TensorBox(tensor)
+
+
+def _simplified(extent: Extent) -> Extent:
+    extent = V.graph.sizevars.simplify(sympy.sympify(extent))
+    return int(extent) if extent.is_number else extent
+
+
+def in_memory(tensor: Any) -> Any:
+    """The tensor in a buffer whose strides are settled."""
+    if not ir.is_storage_and_layout(tensor):
+        tensor.realize()
+    tensor = ir.ExternKernel.realize_input(tensor)
+    ir.as_storage_and_layout(tensor, freeze=True)
+    return _boxed(tensor)
+
+
+def _is_aligned(tensor: Any) -> bool:
+    start = tensor.get_layout().offset * tensor.get_dtype().itemsize
+    known = V.graph.sizevars.statically_known_multiple_of(sympy.sympify(start), 16)
+    return bool(known) and tensor.get_name() not in V.graph.unaligned_buffers
+
+
+def dense(tensor: Any) -> Any:
+    """The tensor contiguous and aligned, copied only if it is not."""
+    tensor = in_memory(tensor)
+    strides = ir.FlexibleLayout.contiguous_strides(tensor.get_size())
+    if tensor.get_layout().is_contiguous() and _is_aligned(tensor):
+        return tensor
+    copy = ir.ExternKernel.copy_input(tensor)
+    ir.as_storage_and_layout(copy, freeze=True, exact_strides=strides)
+    return _boxed(copy)
+
+
+@functools.cache
+def _tuned(source: str, choices: tuple[tuple[tuple[tuple[str, int], ...], int, int], ...]) -> Any:
+    configs = [triton.Config(dict(held), num_warps=warps, num_stages=stages) for held, warps, stages in choices]
+    return triton.autotune(configs, key=[])(device.jit(source))
+
+
+class InductorHost:
+    """Adds buffers and launches to the graph that Inductor is lowering."""
+
+    def __init__(self, where: torch.device, multiprocessors: int) -> None:
+        self.where = where
+        self.multiprocessors = multiprocessors
+        self.tune = bool(inductor_config.max_autotune or inductor_config.max_autotune_pointwise)
+
+    def layout(self, tensor: Any) -> Layout:
+        sizes, strides = (tuple(map(_simplified, extents)) for extents in (tensor.get_size(), tensor.get_stride()))
+        return Layout(sizes, strides, _is_aligned(tensor))
+
+    def empty(self, shape: Sequence[Extent], dtype: torch.dtype) -> Any:
+        sizes = [sympy.sympify(size) for size in shape]
+        strides = ir.FlexibleLayout.contiguous_strides(sizes)
+        return lowerings[aten.empty_strided](sizes, strides, dtype=dtype, device=self.where)
+
+    def total(self, partials: Any, shape: Sequence[Extent], dtype: torch.dtype) -> Any:
+        total = lowerings[torch.ops.prims.convert_element_type](lowerings[aten.sum](partials, [0]), dtype)
+        return lowerings[aten.view](total, list(shape))
+
+    def launch(self, source: str, arguments: dict[str, Any], choices: Sequence[Choice]) -> None:
+        kernel = _tuned(source, tuple((tuple(c.constants.items()), c.warps, c.stages) for c in choices))
+        ir.UserDefinedTritonKernel(
+            kernel_idx=kernel_side_table.add_kernel(kernel),
+            grid=[[*choice.grid, 1, 1][:3] for choice in choices],
+            tma_descriptor_metadata={},
+            kernel_args=dict(arguments),
+            **({"launch_kwargs": ()} if _TAKES_LAUNCH_KWARGS else {}),
+        )

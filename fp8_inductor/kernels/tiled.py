@@ -1,0 +1,70 @@
+"""Kernels that work tile by tile, for casts whose scale is known already. They can store either layout, or both."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from fp8_inductor.kernels.pointwise import TRITON_TYPES
+from fp8_inductor.kernels.program import Choice, Extent, Host, Output, Program, ceil_div, is_static
+from fp8_inductor.kernels.twins import ALIGNMENT
+from fp8_inductor.kernels.writer import Writer, column_mask
+
+
+def _tiles(program: Program, host: Host) -> list[tuple[int, int, int]]:
+    """Rows, columns and warps: the rule's choice, then others worth timing."""
+    read = sum(load.dtype.itemsize for load in program.values("load") if load.is_full)
+    if any(output.kind == "transposed" for output in program.outputs):
+        tiles = [(128, 128, 8), (128, 64, 4), (64, 64, 4)] if read <= 2 else [(128, 64, 8), (64, 64, 4), (64, 128, 8)]
+    else:
+        tiles = [(32, 128, 4), (16, 256, 4), (64, 128, 8)]
+    # The number of partial sums follows from the tile's height, so that cannot vary.
+    sums = any(output.kind == "column_sum" for output in program.outputs)
+    return [tile for tile in tiles if not sums or tile[0] == tiles[0][0]] if host.tune else tiles[:1]
+
+
+def _store_transposed(writer: Writer, output: Output, pointer: str, height: Extent) -> str:
+    """Rows past the last, up to the next multiple of 16, are stored as zeros."""
+    data = writer.name(output.value)
+    if not (is_static(height) and height % ALIGNMENT == 0):
+        data = f"tl.where(row_ok, {data}.to(tl.uint8, bitcast=True), 0).to({TRITON_TYPES[output.dtype]}, bitcast=True)"
+    length = f"(({writer.extent(height)} + {ALIGNMENT - 1}) // {ALIGNMENT} * {ALIGNMENT})"
+    where = f"{pointer} + (batch * {writer.program.width} + column) * {length} + local"
+    return f"tl.store({where}, {data}, (local < {length}) & column_ok)"
+
+
+def run(program: Program, inputs: Sequence[Any], host: Host, height: Extent) -> list[Any]:
+    """`height` is the number of rows in each matrix of a batch."""
+    writer = Writer(program, inputs, host)
+    batches = math.prod(next((out.shape[:-2] for out in program.outputs if out.kind == "transposed"), ()))
+    tiles = _tiles(program, host)
+    choices = [
+        Choice({"ROWS": r, "BLOCK": c}, warps, 1, (ceil_div(height, r) * ceil_div(program.width, c), batches))
+        for r, c, warps in tiles
+    ]
+    across = f"(({program.width} + BLOCK - 1) // BLOCK)"
+    rows = writer.extent(height)
+    writer.lines += [
+        f"batch = tl.program_id(1).to({writer.index_type})",
+        f"local = tl.program_id(0) // {across} * ROWS + tl.arange(0, ROWS)[:, None]",
+        f"column = tl.program_id(0) % {across} * BLOCK + tl.arange(0, BLOCK)[None, :]",
+        f"row = batch * {rows} + local",
+        f"row_ok = local < {rows}",
+        column_mask(program.width, "BLOCK"),
+    ]
+    tensors = []
+    for output in program.outputs:
+        tensor, pointer = writer.allocate(output, batches * ceil_div(height, tiles[0][0]))
+        tensors.append(tensor)
+        if output.kind == "transposed":
+            line = _store_transposed(writer, output, pointer, height)
+        elif output.kind == "column_sum":
+            partial = f"(batch * tl.num_programs(0) + tl.program_id(0)) // {across}"
+            total = f"tl.sum(tl.where(row_ok, {writer.number(output.value)}, 0.0), 0)[None, :]"
+            line = f"tl.store({pointer} + {partial} * {program.width} + column, {total}, column_ok)"
+        else:
+            line = writer.store(output, pointer)
+        writer.lines.append(line)
+    writer.launch("fp8_tiles", writer.lines, choices)
+    return writer.finish(tensors)

@@ -1,0 +1,144 @@
+"""Which matmul kernel runs a shape: from a table of measurements, or by rule where none is near."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from fp8_inductor.kernels.targets import Target
+
+TABLE_VERSION = 1
+HOPPER_TABLE = Path(__file__).with_name("hopper.json")
+SWIZZLES = (4, 8, 16, 32)
+FEW_TOKENS = 128
+_NEAR = 1.0  # the farthest that a table's entry reaches: log2 of the ratio, summed over M, N and K
+
+Shape = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Tile:
+    """One configuration of the matmul template."""
+
+    m: int
+    n: int
+    k: int
+    stages: int
+    warps: int
+    swizzle: int = 8
+    parts: int = 1  # the epilogue stores a tile in this many pieces
+    resident: int = 1  # programs per multiprocessor
+    tma: bool = True
+
+    def __str__(self) -> str:
+        return f"triton {self.m}x{self.n}x{self.k}"
+
+
+@dataclass(frozen=True)
+class Entry:
+    shape: Shape
+    tile: Tile  # the template's fastest
+    library: bool  # whether the library is faster still
+
+
+def tiles_for(shape: Shape) -> list[Tile]:
+    """The tiles worth timing for a shape, the rule's choice first."""
+    m, n, _ = shape
+    if m <= FEW_TOKENS:
+        # The weights' bytes set the time. Narrow tiles keep every multiprocessor streaming them.
+        height = 64 if m <= 64 else 128
+        narrow = [Tile(height, 32, 256, 5, 4, 1, tma=False), Tile(height, 64, 256, 4, 4, 1, tma=False)]
+        wide = [
+            Tile(height, 128, 128, 6, 4, 1, tma=False),
+            Tile(height, 128, 256, 3, 4, 1),
+            Tile(height, 32, 256, 5, 4, 1),
+        ]
+        return narrow + wide if n <= 8192 else wide + narrow
+    large = [
+        Tile(128, 256, 128, 4, 8, 16, parts=2),
+        Tile(256, 128, 128, 4, 8, 8, parts=2),
+        Tile(128, 256, 128, 3, 8, 16),
+    ]
+    small = [Tile(128, 128, 128, 3, 4, 16, parts=2, resident=2), Tile(64, 128, 128, 4, 4, 8, resident=2)]
+    return large + small if m * n >= 100 * 128 * 256 else small + large
+
+
+def promoting_tile() -> Tile:
+    """Promoting partial sums to fp32 takes a second set of registers, so the tile is smaller."""
+    return Tile(128, 128, 128, 4, 8)
+
+
+def candidates(shape: Shape, swizzles: Sequence[int] = ()) -> list[Tile]:
+    if shape[0] <= FEW_TOKENS and not swizzles:
+        return tiles_for(shape)
+    return [replace(tile, swizzle=size) for tile in tiles_for(shape) for size in swizzles or SWIZZLES]
+
+
+def write_table(path: str | Path, card: str, entries: Sequence[Entry]) -> None:
+    rows = ",\n".join("  " + json.dumps(asdict(entry)) for entry in sorted(entries, key=lambda entry: entry.shape))
+    Path(path).write_text(f'{{"version": {TABLE_VERSION}, "card": {json.dumps(card)}, "entries": [\n{rows}\n]}}\n')
+
+
+@functools.cache
+def _parse_table(text: str) -> tuple[Entry, ...]:
+    table = json.loads(text)
+    if table["version"] != TABLE_VERSION:
+        raise ValueError(f"its version is {table['version']!r}, and this release reads version {TABLE_VERSION}")
+    entries = tuple(Entry(tuple(row["shape"]), Tile(**row["tile"]), row["library"]) for row in table["entries"])
+    for entry in entries:
+        tile = entry.tile
+        counts = (*entry.shape, tile.stages, tile.swizzle, tile.resident)
+        powers = (tile.m, tile.n, tile.k, tile.warps, tile.parts)
+        if len(entry.shape) != 3 or not all(type(n) is int and n > 0 for n in counts + powers):
+            raise ValueError(f"the entry for {entry.shape} needs three sizes, and positive whole numbers throughout")
+        if any(n & (n - 1) for n in powers) or tile.parts > 2:
+            raise ValueError(f"the entry for {entry.shape} needs powers of 2 as its tile, and at most 2 parts")
+    return entries
+
+
+def read_table(path: str | Path) -> tuple[Entry, ...]:
+    try:
+        return _parse_table(Path(path).read_text())
+    except KeyError as error:
+        raise ValueError(f"Cannot use the tuning table {path}: it lacks the key {error}.") from error
+    except (OSError, ValueError, TypeError) as error:
+        raise ValueError(f"Cannot use the tuning table {path}: {error}.") from error
+
+
+def _nearest(shape: Shape, entries: Sequence[Entry]) -> Entry | None:
+    def distance(entry: Entry) -> float:
+        # Up to one tile's height, the number of tokens hardly changes the time.
+        floors = zip(shape, entry.shape, (64, 1, 1), strict=True)
+        return sum(abs(math.log2(max(a, floor) / max(b, floor))) for a, b, floor in floors)
+
+    best = min(entries, key=distance, default=None)
+    return best if best and distance(best) <= _NEAR else None
+
+
+@dataclass(frozen=True)
+class Picker:
+    """The options that bear on the choice of kernel."""
+
+    backend: str = "auto"
+    swizzles: tuple[int, ...] = ()
+    table: str | None = None
+
+    def pick(self, shape: Shape, target: Target, *, fast: bool, batched: bool) -> Tile | None:
+        """The template's tile, or None for the library."""
+        if not target.is_hopper or self.backend == "library":
+            return None
+        wanted = self.backend == "triton" or batched
+        if not fast:
+            tile = promoting_tile() if wanted else None
+        else:
+            tables = [self.table, HOPPER_TABLE] if self.table else [HOPPER_TABLE]
+            entry = next(filter(None, (_nearest(shape, read_table(table)) for table in tables)), None)
+            library = entry.library if entry else shape[0] > FEW_TOKENS
+            tile = (
+                None if library and not wanted and not self.swizzles else entry.tile if entry else tiles_for(shape)[0]
+            )
+        return replace(tile, swizzle=self.swizzles[0]) if tile and self.swizzles else tile

@@ -1,0 +1,160 @@
+"""Replaces our ops, and the regions around them, with kernels. It runs on the forward and backward graphs apart.
+
+    before                                                after
+    y = layer_norm(x + r)                                 s, q, x + r, mean, rstd = fp8_rows(x, r, gamma, beta)
+    s = scale_for(amax(abs(y))); q = cast(y, s)
+    z = scaled_mm(q, s, ...)                              z = the template or the library
+
+What no kernel of ours takes is spelt out as its twin, for Inductor to fuse as it can.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from fp8_inductor.internals import detect_fake_mode, select_decomp_table, stable_topological_sort
+from fp8_inductor.kernels import align, epilogue, matmul, ops, rowwise, tiled
+from fp8_inductor.kernels.inductor import InductorHost, as_lowering, dense, in_memory
+from fp8_inductor.kernels.program import Host
+from fp8_inductor.kernels.targets import Target
+from fp8_inductor.kernels.tuning import FEW_TOKENS, Picker
+from fp8_inductor.passes.builder import value
+from fp8_inductor.passes.nodes import first_input, hint, shape
+from fp8_inductor.passes.regions import SEEDS, Grower, Region
+from fp8_inductor.passes.translate import extent, translate
+
+Kernel = Callable[[Sequence[Any], Host], list[Any]]
+_GAP = 1 << 20  # between ranks, so that a new node seldom has to push its users along
+
+
+def _kernel_target(kernel: Kernel, example: Sequence[Any], target: Target, packed: Iterable[int] = ()) -> Any:
+    """A node's target that launches `kernel`. `packed` lists the inputs that it needs contiguous."""
+    packed = frozenset(packed)
+
+    def fp8_kernel(*inputs: Any) -> list[Any]:
+        tensors = [dense(tensor) if i in packed else in_memory(tensor) for i, tensor in enumerate(inputs)]
+        return kernel(tensors, InductorHost(example[0].device, target.multiprocessors))
+
+    fp8_kernel.kernel = kernel  # type: ignore[attr-defined]
+    return as_lowering(fp8_kernel, example)
+
+
+def _kernel_for(region: Region) -> tuple[Kernel, list[fx.Node], list[int]]:
+    program, inputs = translate(region)
+    packed = [index for dot in program.values("dot") for index in dot.detail]
+    if region.kind == "tiles":
+        turned = [first_input(node) for node in region.stored if node.target is ops.transpose]
+        height = extent(shape(turned[0])[-2]) if turned else program.rows
+        return functools.partial(tiled.run, program, height=height), inputs, packed
+    return functools.partial(rowwise.run if region.kind == "rows" else epilogue.run, program), inputs, packed
+
+
+class _Fusion:
+    def __init__(self, graph: fx.Graph, target: Target, picker: Picker) -> None:
+        self.graph, self.target, self.picker = graph, target, picker
+        self.rank = {node: position * _GAP for position, node in enumerate(graph.nodes)}
+
+    def is_fusable(self, node: fx.Node) -> bool:
+        usable = self.target.is_hopper and self.picker.backend != "library" and len(shape(node)) == 2
+        return usable and bool(node.args[-1]) and (hint(shape(node)[0]) or 0) > FEW_TOKENS
+
+    def _place(self, node: fx.Node) -> None:
+        """Gives a node a rank after its inputs', and keeps its users after it."""
+        pending = [node]
+        while pending:
+            current = pending.pop()
+            least = max((self.rank[source] for source in current.all_input_nodes), default=0) + 1
+            if self.rank.get(current, -1) < least:
+                self.rank[current] = least
+                pending += current.users
+
+    def replace(self, region: Region) -> None:
+        kernel, inputs, packed = _kernel_for(region)
+        with detect_fake_mode(value(region.stored[0])):
+            example = [value(node).new_empty(shape(node)) for node in region.stored]
+        with self.graph.inserting_before(region.stored[0]):
+            launch = self.graph.call_function(_kernel_target(kernel, example, self.target, packed), tuple(inputs))
+            launch.meta["val"] = example
+            self._place(launch)
+            for position, old in enumerate(region.stored):
+                new = self.graph.call_function(operator.getitem, (launch, position))
+                new.meta = {**old.meta, "val": example[position]}
+                new.meta.pop("eager_input_vals", None)
+                old.replace_all_uses_with(new)
+                self._place(new)
+        for node in reversed(region.members):
+            sources = node.all_input_nodes
+            if not node.users:
+                self.graph.erase_node(node)
+            for source in sources:
+                if source.target is torch.ops.aten.var_mean.correction and not source.users:
+                    self.graph.erase_node(source)
+
+    def regions(self, seeds: Iterable[fx.Node]) -> None:
+        grower = Grower(self.rank, self.is_fusable)
+        for seed in seeds:
+            region = grower.grow(seed) if seed.users else None
+            if region is not None:
+                self.replace(region)
+
+
+def _inline(node: fx.Node) -> None:
+    """Replaces one of our ops with the ATen ops of its twin."""
+    sources, twin = node.all_input_nodes, ops.TWINS[node.target]
+
+    def call(*tensors: torch.Tensor) -> Any:
+        return twin(*fx.map_arg(node.args, dict(zip(sources, tensors, strict=True)).__getitem__))  # type: ignore[misc]
+
+    examples = [value(source) for source in sources]
+    with detect_fake_mode(examples):
+        traced = make_fx(call, select_decomp_table(), tracing_mode="real")(*examples).graph
+    with node.graph.inserting_before(node):
+        result: Any = node.graph.graph_copy(
+            traced, dict(zip(traced.find_nodes(op="placeholder"), sources, strict=True))
+        )
+    for old in list(node.users) if isinstance(result, list | tuple) else [node]:
+        old.replace_all_uses_with(result if old is node else result[old.args[1]])
+
+
+def _lower_matmul(node: fx.Node, target: Target, picker: Picker) -> None:
+    example = (hint(shape(node)[-2]) or 0, hint(shape(node)[-1]) or 0, hint(shape(first_input(node))[-1]) or 0)
+
+    def fp8_mm(*args: Any) -> Any:
+        return matmul.lower(list(args[:5]), args[5], args[6], example, target, picker)
+
+    node.target = as_lowering(fp8_mm, value(node))
+
+
+def fuse(
+    graph: fx.Graph, target_of: Callable[[torch.device], Target | None], picker: Picker, own_kernels: bool
+) -> None:
+    """`target_of` gives the card behind a device, or None where the ops are to stay calls of their twins."""
+    ours = [node for node in graph.nodes if node.target in ops.TWINS]
+    for device in {value(first_input(node)).device for node in ours}:
+        target = target_of(device)
+        if target is None:
+            continue
+
+        def present(*targets: Any, device: torch.device = device) -> list[fx.Node]:
+            return [
+                n for n in graph.nodes if n.target in targets and n.users and value(first_input(n)).device == device
+            ]
+
+        if own_kernels:
+            _Fusion(graph, target, picker).regions(present(*SEEDS))
+            stable_topological_sort(graph)
+            for node in present(ops.align):
+                node.target = _kernel_target(align.run, value(node), target)
+                node.args = (node.args[0], *node.args[1])  # type: ignore[misc]
+        for node in present(ops.scaled_mm):
+            _lower_matmul(node, target, picker)
+        for node in present(*ops.TWINS):
+            _inline(node)
+        graph.eliminate_dead_code()

@@ -1,0 +1,49 @@
+"""What backward keeps of a linear's input: its FP8 bytes, or nothing where they can be made again for free."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from torch import fx
+
+from fp8_inductor.passes.builder import value
+from fp8_inductor.passes.inputs import Input
+from fp8_inductor.passes.nodes import hint, is_backward, is_copy, is_pointwise, is_tensor, origin, shape
+
+_LONGEST_RECIPE = 32
+_MOST_TENSORS_READ = 2  # a gated activation's two; more would cost more time than the memory is worth
+
+
+class Keeper:
+    """Knows which forward values backward needs anyway, once the matmuls in `converted` no longer ask for theirs."""
+
+    def __init__(self, graph: fx.Graph, converted: Collection[fx.Node], weights: dict[fx.Node, Input]) -> None:
+        self._weights = weights
+        self._needed = {
+            origin(source)
+            for node in graph.nodes
+            if is_backward(node) and node.op == "call_function" and node not in converted and not is_copy(node)
+            for source in node.all_input_nodes
+            if is_tensor(node) or isinstance(value(node), tuple | list)
+        }
+
+    def recipe(self, target: fx.Node) -> list[fx.Node] | None:
+        """The pointwise nodes that make `target` from what is kept anyway, or None if there is no such way."""
+        size = hint(value(target).numel()) or 0
+        steps: list[fx.Node] = []
+        read = set()
+        pending, seen = [target], {target}
+        while pending:
+            node = pending.pop()
+            if not is_tensor(node) or (hint(value(node).numel()) or size) * 8 <= size or not shape(node):
+                continue  # row statistics and affine terms: small enough to keep
+            if not is_copy(node) and (node in self._needed or node in self._weights):
+                read.add(node)
+                continue
+            if not (is_copy(node) or is_pointwise(node)) or len(steps) == _LONGEST_RECIPE:
+                return None
+            steps.append(node)
+            fresh = [source for source in node.all_input_nodes if source not in seen]
+            seen.update(fresh)
+            pending += fresh
+        return steps if len(read) <= _MOST_TENSORS_READ else None

@@ -1,0 +1,179 @@
+"""Decides, for each linear, which matmuls run in FP8, under which scales, and what backward keeps.
+
+The plan is data: the rewrite carries it out and the report prints it. Nothing here changes the graph.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import fx
+
+from fp8_inductor.kernels import ops
+from fp8_inductor.kernels.targets import TARGETS, Target, detect
+from fp8_inductor.kernels.tuning import FEW_TOKENS
+from fp8_inductor.names import matches
+from fp8_inductor.options import Options
+from fp8_inductor.passes import cost
+from fp8_inductor.passes.bound import Ranges
+from fp8_inductor.passes.builder import value
+from fp8_inductor.passes.exclusions import Exclusions, obstacle
+from fp8_inductor.passes.inputs import Input
+from fp8_inductor.passes.keep import Keeper
+from fp8_inductor.passes.match import Linear, Matmul
+from fp8_inductor.passes.nodes import hint, identity, is_pointwise, origin, shape
+from fp8_inductor.passes.producers import producer
+from fp8_inductor.passes.scales import Scale, Scales
+
+
+@dataclass
+class Decision:
+    linear: Linear
+    target: Target | None  # None on a CPU that stands for no GPU
+    reasons: dict[str, str] = field(default_factory=dict)  # by role: why it is left alone, or ""
+    gain: float | None = None
+    scales: dict[str, Scale] = field(default_factory=dict)  # by operand
+    fast: dict[str, bool] = field(default_factory=dict)  # by role: accumulate without promotion
+    recipe: list[fx.Node] | None = None  # if backward makes the FP8 input again, the nodes that it runs again
+
+    @property
+    def converted(self) -> list[Matmul]:
+        return [matmul for matmul in self.linear.matmuls if not self.reasons[matmul.role]]
+
+    def converts(self, role: str) -> bool:
+        return any(matmul.role == role for matmul in self.converted)
+
+
+def stored_weight(linear: Linear) -> fx.Node | None:
+    """The `dequantize` node, if the weight is stored in FP8 and used the way round that it is stored."""
+    node = origin(linear.weight.node)
+    whole = node.target is ops.dequantize and shape(node) == shape(linear.weight.node)[-2:]
+    return node if whole and value(linear.weight.node).stride()[-1] == 1 and not linear.weight.transposed else None
+
+
+def _is_trainable(linear: Linear) -> bool:
+    """From the parameter, never from the graph: reentrant checkpointing runs a forward once in each grad mode."""
+    return linear.parameter is None or linear.parameter.trainable
+
+
+def _selected(patterns: Sequence[str], linear: Linear) -> str | None:
+    return next((pattern for pattern in patterns if any(matches(pattern, name) for name in linear.names)), None)
+
+
+def target_for(device: torch.device, options: Options) -> Target | None:
+    """What decisions are made for. The kernels are always chosen for the real card."""
+    if options.target != "auto":
+        return TARGETS[options.target]
+    return detect(device) if device.type == "cuda" else None
+
+
+class Planner:
+    """`everything` is all the graph's linears, and `plan` takes those that are to be decided now."""
+
+    def __init__(
+        self,
+        graph: fx.Graph,
+        everything: list[Linear],
+        weights: dict[fx.Node, Input],
+        options: Options,
+        cudagraphs: bool,
+    ) -> None:
+        self._graph, self._weights, self._options, self._cudagraphs = graph, weights, options, cudagraphs
+        self._exclusions = Exclusions(graph, everything, weights)
+        self._ranges = Ranges(graph, {node: held.name for node, held in weights.items() if node.op == "placeholder"})
+        self._siblings = Counter(identity(linear.input.node) for linear in everything)
+        self._has_gpu = any(value(linear.node).is_cuda for linear in everything)
+
+    def _device_reason(self, linear: Linear, target: Target | None) -> str:
+        device = value(linear.node).device
+        if device.type not in ("cpu", "cuda"):
+            return f"FP8 is not supported on {device.type} devices"
+        if device.type == "cpu" and self._has_gpu:
+            return "it is on the CPU, in a model that is on a GPU"
+        for card in (detect(device) if device.type == "cuda" else None, target):
+            if card and not card.has_fp8:
+                return f"{card.name} has no FP8 units"
+        return ""
+
+    def _gain(self, linear: Linear, target: Target) -> float:
+        tokens, outputs, inputs = (hint(size) or 0 for size in linear.sizes)
+        source = origin(linear.input.node)
+        work = cost.Work(
+            batch=hint(linear.batch) or 1 if linear.is_batched else 1,
+            tokens=tokens,
+            outputs=outputs,
+            inputs=inputs,
+            itemsize=value(linear.node).dtype.itemsize,
+            stored=stored_weight(linear) is not None,
+            fused_input=is_pointwise(source),
+            siblings=self._siblings[identity(linear.input.node)],
+        )
+        return cost.estimate_gain(work, target, self._cudagraphs, _is_trainable(linear))
+
+    def _decide(self, linear: Linear) -> Decision:
+        options = self._options
+        decision = Decision(linear, target_for(value(linear.node).device, options))
+        skipped = _selected(options.skip, linear)
+        reason = self._device_reason(linear, decision.target)
+        reason = reason or (f"matches {skipped!r} in fp8.skip" if skipped else "") or obstacle(linear)
+        if not reason and not _selected(options.include, linear):
+            reason = self._exclusions.reason(linear)
+        if not reason and decision.target:
+            decision.gain = self._gain(linear, decision.target)
+            if decision.gain < cost.WORTHWHILE and not options.force and not _selected(options.include, linear):
+                reason = f"FP8 would be slower, or no faster: an estimated {decision.gain:.2f}x"
+        for matmul in linear.matmuls:
+            decision.reasons[matmul.role] = reason or self._role_reason(linear, matmul.role)
+        return decision
+
+    def _role_reason(self, linear: Linear, role: str) -> str:
+        if role not in self._options.roles:
+            return f"fp8.roles leaves out {role}"
+        if role == "wgrad" and not linear.is_batched and hint(linear.batch) != 1:
+            return "the weight is expanded, so each batch entry has a gradient of its own"
+        return ""
+
+    def _is_fast(self, linear: Linear, role: str) -> bool:
+        if self._options.fast_accum != "auto":
+            return bool(self._options.fast_accum)
+        if role != "forward":
+            return role == "dgrad"
+        # Long sums of one sign lose their small terms in the tensor cores' accumulator.
+        one_sign = self._ranges.non_negative(linear.input.node) and self._ranges.non_negative(linear.weight.node)
+        return not one_sign and producer(linear.input.node) != "softmax"
+
+    def _can_write_fp8(self, decision: Decision, matmul: Matmul) -> bool:
+        options, target = self._options, decision.target
+        if options.gemm_backend == "library" or options.kernels == "inductor":
+            return False
+        if not decision.fast[matmul.role] or matmul.swapped or len(shape(matmul.node)) == 3:
+            return False
+        return target is None or (target.is_hopper and (hint(decision.linear.sizes[0]) or 0) > FEW_TOKENS)
+
+    def plan(self, linears: Sequence[Linear]) -> list[Decision]:
+        decisions = [self._decide(linear) for linear in linears]
+        active = [decision for decision in decisions if decision.converted]
+        reused: dict[Hashable, bool] = {}  # by input: siblings share its bytes, so they must agree
+        for decision in active:
+            linear = decision.linear
+            decision.fast = {matmul.role: self._is_fast(linear, matmul.role) for matmul in decision.converted}
+            key = identity(linear.input.node)
+            reused[key] = reused.get(key, False) or (_is_trainable(linear) and "wgrad" in self._options.roles)
+        fusable = {m.node for decision in active for m in decision.converted if self._can_write_fp8(decision, m)}
+        scales = Scales(self._options, self._ranges, fusable)
+        keeper = Keeper(self._graph, {m.node for decision in active for m in decision.converted}, self._weights)
+        for decision in active:
+            linear = decision.linear
+            decision.scales["input"] = scales.choose(linear, "input", linear.input, reused[identity(linear.input.node)])
+            decision.scales["weight"] = scales.choose(linear, "weight", linear.weight, False)
+            grads = [matmul.grad for matmul in decision.converted if matmul.grad]
+            if grads:
+                decision.scales["grad_output"] = scales.choose(
+                    linear, "grad_output", grads[0], decision.converts("wgrad")
+                )
+            if decision.converts("wgrad") and self._options.recompute:
+                decision.recipe = keeper.recipe(linear.input.node)
+        return decisions

@@ -1,0 +1,263 @@
+"""Grows a region of the graph around each cast: all that one kernel can compute while it holds the data.
+
+A region starts as the cast and its producers. It then takes in other casts, transposes and column sums that read the
+same tensors. A value that is also used elsewhere is stored, unless computing it again there moves fewer bytes.
+Nothing here changes the graph.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from torch import fx
+
+from fp8_inductor.kernels import ops
+from fp8_inductor.kernels.pointwise import FP8
+from fp8_inductor.kernels.rowwise import WIDEST_WITH_SUMS
+from fp8_inductor.passes.builder import RULE, value
+from fp8_inductor.passes.frame import CONSTANTS, COPIES, OURS, VIEWS, Frame
+from fp8_inductor.passes.nodes import CONVERT, aten, first_input, is_pointwise, is_view
+
+SEEDS = (ops.cast, ops.rescale, ops.transpose)
+_MOST_NODES = 160
+_MOST_LOADS = 8  # whole tensors that one kernel reads
+_REACH = 16  # how many steps downstream a companion may lie
+
+
+@dataclass
+class Region:
+    kind: str  # "rows", "tiles" or "matmul"
+    frame: Frame
+    members: dict[fx.Node, None] = field(default_factory=dict)  # in the graph's order
+    loads: dict[fx.Node, None] = field(default_factory=dict)
+    stored: list[fx.Node] = field(default_factory=list)
+
+    @property
+    def full_loads(self) -> list[fx.Node]:
+        return [node for node in self.loads if self.frame.is_full(node)]
+
+
+def _guards_peak(node: fx.Node) -> bool:
+    """Whether a node is a row maximum that only a guard asks for."""
+    scales = [user for user in node.users if user.target is ops.scale_for]
+    return len(scales) == len(node.users) == 1 and [user.target for user in scales[0].users] == [ops.guard]
+
+
+class Grower:
+    """`rank` orders the nodes topologically. `is_fusable` says whether a scaled matmul may take an epilogue."""
+
+    def __init__(self, rank: dict[fx.Node, int], is_fusable: Callable[[fx.Node], bool]) -> None:
+        self._rank, self._is_fusable = rank, is_fusable
+
+    def _takes(self, region: Region, node: fx.Node) -> bool:
+        frame = region.frame
+        if frame.is_concatenation(node):
+            return region.kind != "matmul"
+        if region.kind == "rows":
+            return frame.is_elementwise(node) or frame.is_row_reduction(node)
+        if region.kind == "matmul":
+            if node.target is ops.scaled_mm:
+                return frame.is_full(node) and self._is_fusable(node)
+            if node.target is ops.guard or (node.target is ops.scale_for and _guards_peak(first_input(node))):
+                return True
+            if node.target is aten.amax.default:
+                return _guards_peak(node)
+        # Each tile of a row would work the row's own values out again, so those are left to a kernel of their own.
+        span = frame.span(node)
+        return frame.is_elementwise(node) and (bool(span and span[1]) or node.target in VIEWS | COPIES | CONSTANTS)
+
+    def _extended(self, region: Region, root: fx.Node, boundary: set[fx.Node]) -> Region:
+        """The region with `root` and its producers."""
+        frame = region.frame
+        grown = Region(region.kind, frame, {**region.members, root: None}, dict(region.loads))
+        pending = [root]
+        while pending:
+            node = pending.pop()
+            opaque = node.target in (ops.scaled_mm, aten.cat.default)
+            for source in [] if node.target in CONSTANTS else frame.sources(node):
+                if source in grown.members and not opaque:
+                    continue
+                room = len(grown.members) < _MOST_NODES and len(grown.full_loads) + len(pending) < 2 * _MOST_LOADS
+                if (
+                    not opaque
+                    and room
+                    and source not in boundary
+                    and source not in grown.loads
+                    and self._takes(grown, source)
+                ):
+                    grown.members[source] = None
+                    pending.append(source)
+                else:
+                    grown.loads[source] = None
+        grown.members = dict.fromkeys(sorted(grown.members, key=self._rank.__getitem__))
+        grown.stored = _choose_stored(grown)
+        return grown
+
+    def _circular(self, region: Region) -> set[fx.Node]:
+        """The stored nodes that the region's own inputs wait for."""
+        stored = set(region.stored)
+        earliest = min((self._rank[node] for node in stored), default=0)
+        hit, seen, pending = set(), set(region.loads), list(region.loads)
+        while pending:
+            node = pending.pop()
+            if node in stored:
+                hit.add(node)
+            elif self._rank[node] > earliest:
+                pending += [source for source in node.all_input_nodes if source not in seen]
+                seen.update(node.all_input_nodes)
+        return hit
+
+    def _cone(self, kind: str, frame: Frame, seed: fx.Node) -> Region:
+        boundary: set[fx.Node] = set()
+        while True:
+            region = self._extended(Region(kind, frame), seed, boundary)
+            circular = self._circular(region)
+            if not circular:
+                return region
+            boundary |= circular
+
+    def _is_companion(self, region: Region, node: fx.Node) -> bool:
+        frame = region.frame
+        if frame.is_column_sum(node):
+            return region.kind != "rows" or frame.width <= WIDEST_WITH_SUMS
+        if node.target is ops.transpose:
+            return region.kind == "tiles"
+        if node.target in (ops.cast, ops.rescale):
+            return region.kind == "matmul" or _measures(node) == (region.kind == "rows")
+        return region.kind == "rows" and RULE in node.meta and frame.is_row_reduction(node)
+
+    def _companions(self, region: Region) -> list[fx.Node]:
+        """Candidates downstream of the whole tensors that the region holds."""
+        frame, found = region.frame, []
+        front = [node for node in (*region.loads, *region.members) if frame.is_full(node)]
+        seen = set(front)
+        for _ in range(_REACH):
+            users = dict.fromkeys(user for node in front for user in node.users if user not in seen)
+            seen.update(users)
+            found += [user for user in users if self._is_companion(region, user)]
+            front = [user for user in users if frame.is_full(user) and frame.is_elementwise(user)]
+        return sorted(found, key=self._rank.__getitem__)
+
+    def _with_companions(self, region: Region) -> Region:
+        for node in self._companions(region):
+            if node in region.members:
+                continue
+            grown = self._extended(region, node, set())
+            added = len(grown.full_loads) - len(region.full_loads)
+            affordable = added == 0 or (node.target is ops.cast and len(grown.full_loads) <= _MOST_LOADS // 2)
+            if affordable and _is_sound(grown) and not self._circular(grown):
+                region = grown
+        # Another user may want a value in a narrower dtype than the kernel computes it in.
+        for node in [user for member in region.members for user in member.users if _narrows(user)]:
+            if node not in region.members and region.frame.is_full(node) and region.frame.is_elementwise(node):
+                grown = self._extended(region, node, set())
+                region = region if self._circular(grown) else grown
+        return region
+
+    def grow(self, seed: fx.Node) -> Region | None:
+        frame = Frame.of(first_input(seed))
+        if frame is None or (seed.target is not ops.transpose and not frame.is_elementwise(seed)):
+            return None
+        if seed.target is ops.cast:
+            region = self._cone("matmul", frame, seed)
+            if _is_sound(region):
+                return self._with_companions(region)
+        region = self._cone("rows", frame, seed) if seed.target is not ops.transpose else None
+        if region is None or not any(frame.is_row_reduction(node) for node in region.members):
+            region = self._cone("tiles", frame, seed)
+        return self._with_companions(region)
+
+
+def _measures(cast: fx.Node) -> bool:
+    """Whether a cast's scale waits for a maximum of the values themselves."""
+    node = cast.all_input_nodes[-1]
+    if node.target is ops.guard:
+        return True
+    peak = first_input(node) if node.target is ops.scale_for else node
+    return peak.target is aten.amax.default and first_input(peak).target is aten.abs.default
+
+
+def _narrows(node: fx.Node) -> bool:
+    return node.target is CONVERT and value(node).dtype.itemsize < value(first_input(node)).dtype.itemsize
+
+
+def _is_sound(region: Region) -> bool:
+    """Whether the region's kind of kernel can compute it."""
+    members = region.members
+    if region.kind == "tiles":
+        layouts = {str(value(node).shape) for node in members if node.target is ops.transpose}
+        return len(layouts) <= 1
+    if region.kind == "rows":
+        return True
+    matmuls = [node for node in members if node.target is ops.scaled_mm]
+    if not 1 <= len(matmuls) <= 2 or len({node.args[0] for node in matmuls}) != 1:
+        return False
+    # A cast may wait for a whole row only through a guard, and nothing may be computed from a guarded cast.
+    guards = [node for node in members if node.target is ops.guard]
+    for node in members:
+        if node.target is ops.guard and (node.args[1] not in members or first_input(node.args[1]) not in members):  # type: ignore[arg-type]
+            return False
+        if node.target is ops.cast and node.args[1] in guards and any(user in members for user in node.users):
+            return False
+    return True
+
+
+def _needs_memory(user: fx.Node) -> bool:
+    """Whether a user reads its input from memory, whoever computes it."""
+    if is_view(user):
+        return any(map(_needs_memory, user.users))
+    fused = is_pointwise(user) or user.target in (*OURS, ops.transpose, aten.cat.default)
+    return not fused and user.target not in (
+        aten.sum.dim_IntList,
+        aten.mean.dim,
+        aten.amax.default,
+        aten.var_mean.correction,
+    )
+
+
+def _choose_stored(region: Region) -> list[fx.Node]:
+    frame, members = region.frame, region.members
+    # For each member, the whole tensors that computing it elsewhere would read, and whether it waits for a reduction.
+    reads: dict[fx.Node, frozenset[fx.Node]] = {}
+    reduced: dict[fx.Node, bool] = {}
+    for node in members:
+        sources = frame.sources(node)
+        reduced[node] = frame.is_row_reduction(node) or any(reduced.get(source, False) for source in sources)
+        if node.target in (ops.scaled_mm, aten.cat.default):
+            reads[node] = frozenset([node])
+        else:
+            full = [reads.get(source, frozenset([source])) for source in sources if frame.is_full(source)]
+            reads[node] = frozenset().union(*full)
+
+    def is_worth_storing(node: fx.Node, outside: list[fx.Node]) -> bool:
+        if node.target in (ops.transpose, ops.scaled_mm) or frame.is_column_sum(node):
+            return True
+        if node.target in VIEWS | CONSTANTS or node.target in (aten.expand.default, aten.cat.default):
+            return False
+        if not frame.is_full(node):
+            return reduced[node] or node.target in OURS
+        if value(node).dtype in FP8:
+            return True
+        if not value(node).is_contiguous() or (node.target is CONVERT and not _narrows(node)):
+            return False
+        if any(map(_needs_memory, outside)):
+            return True
+        again = sum(
+            value(read).dtype.itemsize * (2 if read in members and read.target is ops.scaled_mm else 1)
+            for read in reads[node]
+        )
+        kept = all(read.op == "placeholder" for read in reads[node])
+        return bool(again > 2 * value(node).dtype.itemsize or (again == 2 * value(node).dtype.itemsize and not kept))
+
+    stored, survivors = [], set()
+    for node in reversed(members):
+        users = [
+            each for user in node.users for each in (user.users if user.target is aten.var_mean.correction else [user])
+        ]
+        outside = [user for user in users if user not in members or user in survivors]
+        if outside and is_worth_storing(node, outside):
+            stored.append(node)
+        elif outside:
+            survivors.add(node)
+    return stored[::-1]

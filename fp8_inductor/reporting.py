@@ -1,0 +1,70 @@
+"""The report: what was converted, what was not, and why."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from fp8_inductor.passes.records import GraphRecord, MatmulRecord
+
+_NOTHING_COMPILED = (
+    "Nothing has been compiled with the fp8 backend, so nothing ran in FP8. Compiling happens at the first call, and "
+    "covers only `forward`: for generate(), use `model.forward = torch.compile(model.forward, backend='fp8')`."
+)
+
+
+def _outcome(row: MatmulRecord) -> str:
+    scales = (f"{o.name} {o.scale_source}" + (f" <= {o.bound}" if o.bound else "") for o in row.operands)
+    return "; ".join(scales) if row.fp8 else row.reason
+
+
+class Report:
+    """`str(report)` is a table, and `report.to_dict()` is ready for JSON."""
+
+    def __init__(self, graphs: Sequence[GraphRecord], notes: Sequence[str] = ()) -> None:
+        self._graphs, self._extra_notes = list(graphs), list(notes)
+
+    def _unmatched(self) -> list[str]:
+        patterns = dict.fromkeys(pattern for graph in self._graphs for pattern in graph.patterns)
+        return [pattern for pattern in patterns if not any(graph.patterns.get(pattern) for graph in self._graphs)]
+
+    def _notes(self) -> list[str]:
+        notes = [note for graph in self._graphs for note in (*graph.notices, *graph.faults)]
+        notes += [f"{pattern} matched no linear." for pattern in self._unmatched()]
+        return list(dict.fromkeys([*notes, *self._extra_notes, *([] if self._graphs else [_NOTHING_COMPILED])]))
+
+    def to_dict(self) -> dict[str, Any]:
+        numbered = list(enumerate(self._graphs))
+        return {
+            "graphs": len(self._graphs),
+            "matmuls": [{**asdict(row), "graph": i} for i, graph in numbered for row in graph.matmuls],
+            "other": [{**asdict(row), "graph": i} for i, graph in numbered for row in graph.other],
+            "unmatched_patterns": self._unmatched(),
+            "notes": self._notes(),
+        }
+
+    def __str__(self) -> str:
+        matmuls = [row for graph in self._graphs for row in graph.matmuls]
+        table = [("graph", "module", "role", "M x N x K", "FP8", "scales, or why not")]
+        for i, graph in enumerate(self._graphs):
+            for row in graph.matmuls:
+                sizes = " x ".join(map(str, row.shape))
+                table.append((str(i), row.module, row.role, sizes, "yes" if row.fp8 else "no", _outcome(row)))
+            table += [(str(i), row.module, "", "", "no", row.reason) for row in graph.other]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = ["  ".join(cell.ljust(n) for cell, n in zip(row, widths, strict=True)).rstrip() for row in table]
+        converted = [row for row in matmuls if row.fp8]
+        share = sum(row.flops for row in converted) / max(1, sum(row.flops for row in matmuls))
+        summary = f"{len(converted)} of {len(matmuls)} matmuls run in FP8: {share:.0%} of their work."
+        return "\n".join([*(lines if len(lines) > 1 else []), *([summary] if self._graphs else []), *self._notes()])
+
+    __repr__ = __str__
+
+
+compiled: dict[str, GraphRecord] = {}  # by cache key, so that a graph that is compiled twice is listed once
+
+
+def report() -> Report:
+    """What this process has compiled, since it began or since `torch.compiler.reset()`."""
+    return Report(list(compiled.values()))

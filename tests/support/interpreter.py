@@ -1,0 +1,131 @@
+"""Runs the generated kernels in Triton's interpreter, which checks their indexing and arithmetic without a GPU."""
+
+import contextlib
+import types
+from unittest import mock
+
+import numpy as np
+import sympy
+import torch
+import triton
+import triton.language as tl
+from triton.runtime import interpreter
+
+from fp8_inductor.kernels import device, twins
+from fp8_inductor.kernels.program import Layout
+from fp8_inductor.kernels.targets import TARGETS
+from fp8_inductor.kernels.tuning import Picker
+from fp8_inductor.passes.fuse import fuse
+from tests.support.running import Run, graphs_run_by
+
+_FLOATS = {tl.float32: torch.float32, tl.float16: torch.float16, tl.bfloat16: torch.bfloat16}
+_FLOATS |= {tl.float8e4nv: twins.E4M3, tl.float8e5: twins.E5M2}
+_BITS = {4: torch.int32, 2: torch.int16, 1: torch.uint8}
+
+
+def _to_torch(handle):
+    dtype = _FLOATS[handle.dtype.scalar]
+    data = np.ascontiguousarray(handle.data).view({4: np.int32, 2: np.int16, 1: np.uint8}[dtype.itemsize])
+    return torch.from_numpy(data.copy()).view(dtype).float()
+
+
+def _convert(self, source, to, *_):
+    """The interpreter rounds floats wrongly. This rounds as the GPU does: to nearest, saturating for FP8."""
+    dtype, wide = _FLOATS[to.scalar], _to_torch(source)
+    if dtype.itemsize == 1:
+        wide = wide.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
+    bits = wide.to(dtype).view(_BITS[dtype.itemsize]).numpy()
+    return interpreter.TensorHandle(bits.view(interpreter._get_np_dtype(to.scalar)), to.scalar)
+
+
+def _dot(self, a, b, total, *_):
+    return interpreter.TensorHandle((_to_torch(a) @ _to_torch(b)).numpy() + total.data, total.dtype.scalar)
+
+
+def _tanh(x):
+    return tl.tensor(interpreter.TensorHandle(np.tanh(x.handle.data), tl.float32), x.type)
+
+
+def _index(self):
+    return int(self.handle.data.reshape(-1)[0])
+
+
+def _call_interpreted(self, *args, **kwargs):
+    return interpreter.InterpretedFunction(self.fn).rewrite()(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def _faithful_interpreter():
+    builder, patch_tensor = interpreter.InterpreterBuilder, interpreter._patch_lang_tensor
+
+    def patch_with_index(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", _index)  # its own fails on numpy 2.4
+
+    with contextlib.ExitStack() as stack:
+        for name in ("create_fp_to_fp", "create_fp_ext", "create_fp_trunc"):
+            stack.enter_context(mock.patch.object(builder, name, _convert))
+        stack.enter_context(mock.patch.object(builder, "create_dot", _dot))
+        stack.enter_context(mock.patch.object(interpreter, "_patch_lang_tensor", patch_with_index))
+        stack.enter_context(mock.patch.object(triton.JITFunction, "__call__", _call_interpreted))
+        stack.enter_context(np.errstate(all="ignore"))
+        yield
+
+
+class InterpreterHost:
+    multiprocessors = 2
+    tune = False
+
+    def __init__(self, symbols, sources):
+        self.symbols, self.sources = symbols, sources
+
+    def number(self, extent):
+        return int(sympy.sympify(extent).subs(self.symbols))
+
+    def layout(self, tensor):
+        return Layout(tuple(tensor.shape), tensor.stride(), tensor.data_ptr() % 16 == 0)
+
+    def empty(self, shape, dtype):
+        # Poisoned, so that an element that no kernel writes shows.
+        sizes = [self.number(size) for size in shape]
+        return torch.full([*sizes, dtype.itemsize], 0x7F, dtype=torch.uint8).view(dtype).view(sizes)
+
+    def total(self, partials, shape, dtype):
+        return partials.sum(0).to(dtype).view([self.number(size) for size in shape])
+
+    def launch(self, source, arguments, choices):
+        self.sources.append(source)
+        namespace = {**device.NAMESPACE, "approximate_tanh": _tanh, "libdevice": types.SimpleNamespace(tanh=_tanh)}
+        kernel = interpreter.InterpretedFunction(device.define(source, namespace))
+        held = {name: each if torch.is_tensor(each) else self.number(each) for name, each in arguments.items()}
+        with _faithful_interpreter():
+            kernel[tuple(map(self.number, choices[0].grid))](**held, **choices[0].constants)
+
+
+class _KernelRun(Run):
+    def __init__(self, module, graphs):
+        super().__init__(module, graphs.ran)
+        self.host = InterpreterHost({}, graphs.sources)
+
+    def run_node(self, node):
+        result = super().run_node(node)
+        if isinstance(node.meta.get("val"), torch.SymInt) and node.op == "placeholder":
+            self.host.symbols[node.meta["val"].node.expr] = result
+        return result
+
+    def call_function(self, target, args, kwargs):
+        if hasattr(target, "kernel"):
+            return target.kernel([arg.contiguous() if arg.itemsize == 1 else arg for arg in args], self.host)
+        return twins.scaled_mm(*args) if target.__name__ == "fp8_mm" else super().call_function(target, args, kwargs)
+
+
+def through_kernels(own_kernels=True):
+    """As `through_twins`, after the fuse pass. The result's `sources` has the text of each kernel launched."""
+
+    def prepare(module, graphs):
+        graphs.sources = getattr(graphs, "sources", [])
+        fuse(module.graph, lambda _: TARGETS["h200"], Picker(), own_kernels)
+        module.graph.lint()
+        return _KernelRun(module, graphs).run
+
+    return graphs_run_by(prepare)

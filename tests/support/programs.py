@@ -1,0 +1,125 @@
+"""Small models that between them reach every kind of generated kernel, on ragged sizes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+class Lambda(nn.Module):
+    """`function(self, *inputs)`, over the modules and parameters given by name."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, nn.Parameter(part) if torch.is_tensor(part) else part)
+
+    def forward(self, *inputs):
+        return self.function(self, *inputs)
+
+
+def tokens(*shape):
+    return torch.randn(*shape, requires_grad=True)
+
+
+def linear(inputs, outputs, bias=True):
+    return nn.Linear(inputs, outputs, bias=bias)
+
+
+def gelu_block(width=80, shape=(2, 75)):
+    def forward(m, x):
+        q, k, v = m.qkv(m.norm1(x)).chunk(3, -1)
+        x = x + m.out(q * k.sigmoid() + v)
+        return x + m.down(F.gelu(m.up(m.norm2(x)), approximate="tanh"))
+
+    parts = {"norm1": nn.LayerNorm(width), "qkv": linear(width, 3 * width), "out": linear(width, width)}
+    parts |= {"norm2": nn.LayerNorm(width), "up": linear(width, 2 * width), "down": linear(2 * width, width)}
+    return Lambda(forward, **parts), [tokens(*shape, width)]
+
+
+def swiglu_block(width=64, hidden=176, shape=(3, 50)):
+    def forward(m, x):
+        h = m.norm(x)
+        return x + m.down(F.silu(m.gate(h)) * m.up(h))
+
+    parts = {
+        "gate": linear(width, hidden, False),
+        "up": linear(width, hidden, False),
+        "down": linear(hidden, width, False),
+    }
+    return Lambda(forward, norm=nn.RMSNorm(width), **parts), [tokens(*shape, width)]
+
+
+def loose_bound():
+    """Every third row ends far below zero, where GELU is tiny beside its bound."""
+    model = Lambda(lambda m, x: m.down(F.gelu(m.up(x))), up=linear(64, 144), down=linear(144, 64, False))
+    with torch.no_grad():
+        model.up.weight[:, 0] = 1
+    x = torch.randn(200, 64)
+    x[::3] *= 0.1
+    x[::3, 0] = -3.5
+    return model, [x.requires_grad_()]
+
+
+def adaptive_norm():
+    def forward(m, x, shift):
+        return m.fc(F.layer_norm(x, (48,)) * (1 + shift[:, None]) + shift[:, None])
+
+    return Lambda(forward, fc=linear(48, 32)), [tokens(3, 21, 48), tokens(3, 48)]
+
+
+def masked_softmax(width=96):
+    def forward(m, x, mask):
+        return m.second((m.first(x) * 0.5).masked_fill(mask, float("-inf")).softmax(-1))
+
+    return Lambda(forward, first=linear(32, width), second=linear(width, 32)), [
+        tokens(19, 32),
+        torch.rand(19, width) < 0.3,
+    ]
+
+
+def wide_norm(width=33008):
+    return nn.Sequential(linear(16, width), nn.LayerNorm(width), linear(width, 16)), [tokens(3, 16)]
+
+
+def conv1d():
+    return Lambda(lambda m, x: torch.addmm(m.b, x, m.w), w=torch.randn(48, 80), b=torch.randn(80)), [tokens(37, 48)]
+
+
+def experts():
+    return Lambda(lambda m, x: torch.bmm(x, m.w), w=torch.randn(3, 48, 32)), [tokens(3, 21, 48)]
+
+
+def strided():
+    return Lambda(lambda m, x: m.fc(x[:, 1:, 3:35].relu()), fc=linear(32, 48)), [tokens(2, 20, 40)]
+
+
+@dataclass(frozen=True)
+class Case:
+    build: Callable
+    kernels: tuple[str, ...] = ("fp8_rows", "fp8_tiles", "fp8_align")
+    options: dict = field(default_factory=dict)
+    dynamic: bool = False
+
+
+_FUSED = ("fp8_rows", "fp8_mm", "fp8_redo")
+PROGRAMS = {
+    "gelu_block": Case(gelu_block, _FUSED),
+    "gelu_block_rowwise": Case(gelu_block, options={"fp8.scaling": "rowwise", "fp8.recompute": False}),
+    "gelu_block_proven": Case(gelu_block, ("fp8_mm",), {"fp8.scaling": "proven"}),
+    "gelu_block_tensorwise": Case(gelu_block, ("fp8_tiles",), {"fp8.scaling": "tensorwise", "fp8.grad_dtype": "e5m2"}),
+    "gelu_block_dynamic": Case(gelu_block, _FUSED, dynamic=True),
+    "swiglu_block": Case(swiglu_block, _FUSED),
+    "swiglu_block_exact": Case(swiglu_block, options={"fp8.scaling": "rowwise", "fp8.pow2_scales": False}),
+    "loose_bound": Case(loose_bound, _FUSED),
+    "adaptive_norm": Case(adaptive_norm),
+    "adaptive_norm_dynamic": Case(adaptive_norm, dynamic=True),
+    "masked_softmax": Case(masked_softmax),
+    "wide_norm": Case(wide_norm),
+    "conv1d": Case(conv1d, options={"fp8.grad_dtype": "e5m2"}),
+    "experts": Case(experts),
+    "strided": Case(strided, options={"fp8.bounds": {"fc": {"input": 2.0}}}),
+}

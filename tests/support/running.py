@@ -1,0 +1,73 @@
+"""Runs the backend's graphs as they leave the partitioner, in place of Inductor's generated code."""
+
+import contextlib
+import functools
+from unittest import mock
+
+import torch
+from torch._functorch import config as functorch_config
+from torch._inductor.compile_fx import compile_fx
+
+import fp8_inductor.backend
+from fp8_inductor.kernels import ops
+
+
+class Run(torch.fx.Interpreter):
+    """Notes each node that really runs, so that a test can assert that FP8 did."""
+
+    def __init__(self, module, log):
+        super().__init__(module)
+        self.log = log
+
+    def run_node(self, node):
+        self.log.append(node)
+        return super().run_node(node)
+
+    def call_function(self, target, args, kwargs):
+        # Inductor does the same: a pass may change strides under a view.
+        return super().call_function(
+            torch.ops.aten.reshape if target is torch.ops.aten.view.default else target, args, kwargs
+        )
+
+
+class Graphs:
+    """What was compiled, and what ran."""
+
+    def __init__(self):
+        self.forward, self.backward, self.ran = [], [], []
+
+    def count(self, target):
+        return sum(node.target is target for node in self.ran)
+
+    @property
+    def fp8_matmuls(self):
+        return self.count(ops.scaled_mm)
+
+
+@contextlib.contextmanager
+def graphs_run_by(prepare):
+    """`prepare(module, graphs)` returns what runs a forward or backward graph."""
+    graphs = Graphs()
+
+    def inner_compile(module, example_inputs, is_backward=False, **_):
+        (graphs.backward if is_backward else graphs.forward).append(module)
+        runner = prepare(module, graphs)
+
+        def boxed(args):
+            held = list(args)
+            args.clear()
+            return runner(*held)
+
+        boxed._boxed_call = True
+        return boxed
+
+    replacement = functools.partial(compile_fx, inner_compile=inner_compile)
+    with (
+        mock.patch.object(fp8_inductor.backend, "compile_fx", replacement),
+        functorch_config.patch(enable_autograd_cache=False),
+    ):
+        yield graphs
+
+
+def through_twins():
+    return graphs_run_by(lambda module, graphs: Run(module, graphs.ran).run)
