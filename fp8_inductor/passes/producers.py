@@ -78,7 +78,7 @@ def _layer(node: fx.Node) -> str | None:
         if backward := match_norm_backward(node):
             return f"{backward.deviation.name}_backward"
     activation = match_activation(node)
-    return activation and _activation_name(node, activation)
+    return _activation_name(node, activation) if activation else None
 
 
 def _activation_name(node: fx.Node, found: Activation) -> str:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import partial, reduce
 
 import sympy
 import torch
@@ -18,7 +19,8 @@ from fp8_inductor.passes.builder import Builder, value
 
 aten = torch.ops.aten
 
-Measure = Callable[[Leaf], "fx.Node | None"]
+Measure = Callable[[Leaf], fx.Node | None]
+_Part = fx.Node | float
 
 
 @dataclass(frozen=True)
@@ -46,12 +48,12 @@ class Bound:
         declines must come before the builder's anchor. The bounded tensor itself need not exist yet.
         """
         emitter = _Emitter(build, measure, self.device)
-        if self.expr.is_number:
-            return emitter.full(float(self.expr) * self.margin)
-        return build(aten.mul.Tensor, emitter.emit(self.expr, self.shape), self.margin)
+        return emitter.tensor(emitter.combine(sympy.Mul, [emitter.emit(self.expr, self.shape), self.margin]))
 
 
 class _Emitter:
+    """Parts that are known while compiling stay Python numbers."""
+
     def __init__(self, build: Builder, measure: Measure, device: torch.device) -> None:
         self.build = build
         self.measure = measure
@@ -61,28 +63,42 @@ class _Emitter:
     def full(self, fill: float | fx.Node) -> fx.Node:
         return self.build(aten.full.default, [], fill, dtype=torch.float32, device=self.device)
 
-    def emit(self, expr: sympy.Expr, like: Shape) -> fx.Node:
+    def tensor(self, part: _Part) -> fx.Node:
+        return part if isinstance(part, fx.Node) else self.full(part)
+
+    def emit(self, expr: sympy.Expr, like: Shape) -> _Part:
         """`expr` as a scalar, or with the rows of a tensor of shape `like`."""
         build = self.build
         if expr.is_number:
-            return self.full(float(expr))
+            return float(expr)
         if isinstance(expr, Term):
             return self.term(expr.meaning, like)
         if expr.is_Pow:
-            return build(aten.pow.Tensor_Scalar, self.emit(expr.base, like), int(expr.exp))
-        args = [self.emit(arg, like) for arg in ordered_args(expr)]
+            return self.power(self.emit(expr.base, like), int(expr.exp))
+        parts = [self.emit(arg, like) for arg in ordered_args(expr)]
         if isinstance(expr, Slack):
-            return args[0]
+            return parts[0]
         if isinstance(expr, AtMostOne):
-            return build(aten.where.self, build(aten.lt.Scalar, args[0], 1.0), args[0], self.full(1.0))
-        combine = {sympy.Add: aten.add.Tensor, sympy.Mul: aten.mul.Tensor, Larger: aten.maximum.default}[expr.func]
-        return reduce(lambda left, right: build(combine, left, right), args)
+            return build(aten.where.self, build(aten.lt.Scalar, parts[0], 1.0), parts[0], self.full(1.0))
+        if isinstance(expr, Larger):
+            return reduce(partial(build, aten.maximum.default), map(self.tensor, parts))
+        return self.combine(expr.func, parts)
 
-    def term(self, meaning: Leaf | Size | Broadcast, like: Shape) -> fx.Node:
+    def combine(self, kind: type, parts: list[_Part]) -> _Part:
+        fold, op = (sum, aten.add.Tensor) if kind is sympy.Add else (math.prod, aten.mul.Tensor)
+        nodes: list[_Part] = [part for part in parts if isinstance(part, fx.Node)]
+        numbers = [part for part in parts if not isinstance(part, fx.Node)]
+        return reduce(partial(self.build, op), [*nodes, fold(numbers)] if numbers else nodes)
+
+    def power(self, base: _Part, exponent: float) -> _Part:
+        if exponent == 1:
+            return base
+        return self.build(aten.pow.Tensor_Scalar, base, exponent) if isinstance(base, fx.Node) else base**exponent
+
+    def term(self, meaning: Leaf | Size | Broadcast, like: Shape) -> _Part:
         if isinstance(meaning, Size):
-            if meaning.length.is_number:
-                return self.full(float(meaning.length) ** meaning.power)
-            return self.build(aten.pow.Tensor_Scalar, self.full(self.size(meaning.length)), meaning.power)
+            length = self.size(meaning.length)
+            return self.power(self.full(length) if isinstance(length, fx.Node) else float(length), meaning.power)
         if isinstance(meaning, Broadcast):
             rows = self.emit(meaning.expr, meaning.source)
             return self.as_rows(self.build(aten.expand.default, rows, self.row_sizes(meaning.target)), like)
@@ -118,4 +134,4 @@ class _Emitter:
         combine = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv}.get(length.func.__name__)
         if combine is None:
             raise LookupError(f"no node before {self.build.anchor} has the size {length}")
-        return reduce(lambda left, right: self.build(combine, left, right), map(self.size, length.args))
+        return reduce(partial(self.build, combine), map(self.size, length.args))

@@ -196,8 +196,8 @@ def match_norm_backward(node: fx.Node) -> NormBackward | None:
     for grad in sorted(grads, reverse=True):
         for deviation in deviations[:4]:
             fits = is_float(grad) and shape(grad) == shape(deviation.input) == shape(node)
-            if fits and grad > deviation.node and (found := _identify_backward(node, deviation, grad)):
-                return found
+            if fits and (backward := _identify_backward(node, deviation, grad)):
+                return backward
     return None
 
 

@@ -48,17 +48,7 @@ class Ranges:
         """A bound on the magnitude of `node`'s finite values, or None if none can be proven."""
         if node not in self._bounds:
             fact = self._solve(node) if is_float(node) else None
-            self._bounds[node] = fact and Bound(
-                formula=formula(fact.expr),
-                leaves=leaves(fact.expr),
-                per_row=is_per_row(fact.expr),
-                steps=fact.steps,
-                cauchy_schwarz=fact.cauchy_schwarz,
-                margin=fact.margin * margins.ROUNDING,  # The bound's own arithmetic rounds too.
-                expr=fact.expr,
-                shape=shape(node),
-                device=value(node).device,
-            )
+            self._bounds[node] = _finish(fact, node) if fact else None
         return self._bounds[node]
 
     def _solve(self, node: fx.Node) -> Fact | None:
@@ -93,6 +83,20 @@ class Ranges:
         if fact is None and usable and node in survey.weights and 0 not in shape(node):
             return survey.largest(node)
         return fact
+
+
+def _finish(fact: Fact, node: fx.Node) -> Bound:
+    return Bound(
+        formula=formula(fact.expr),
+        leaves=leaves(fact.expr),
+        per_row=is_per_row(fact.expr),
+        steps=fact.steps,
+        cauchy_schwarz=fact.cauchy_schwarz,
+        margin=fact.margin * margins.ROUNDING,  # The bound's own arithmetic rounds too.
+        expr=fact.expr,
+        shape=shape(node),
+        device=value(node).device,
+    )
 
 
 def _fits(number: float) -> bool:

@@ -73,11 +73,12 @@ class Fact:
 
     def __or__(self, other: Fact) -> Fact:
         """A bound on a value that comes from one tensor or the other."""
-        if self.expr.is_number and other.expr.is_number:
-            return self._either(other, max(self.expr, other.expr))
-        if self.expr == other.expr or other.expr == 0:
-            return self._either(other, self.expr)
-        return self._either(other, other.expr if self.expr == 0 else Larger(self.expr, other.expr))
+        options = {
+            option for expr in (self.expr, other.expr) for option in (expr.args if expr.func is Larger else [expr])
+        }
+        number = max((option for option in options if option.is_number), default=0)
+        kept = sorted((option for option in options if not option.is_number or option == number != 0), key=_show)
+        return self._either(other, Larger(*kept) if len(kept) > 1 else sympy.Add(*kept))
 
     def __mul__(self, other: Fact) -> Fact:
         return replace(
@@ -125,16 +126,20 @@ def is_per_row(expr: sympy.Expr) -> bool:
 
 def ordered_args(expr: sympy.Expr) -> list[sympy.Expr]:
     """Numbers, sizes, per-row leaves and then the rest by name, the same in every process."""
-
-    def rank(arg: sympy.Expr) -> tuple[bool, bool, bool, str]:
-        has_size = any(isinstance(term.meaning, Size) for term in terms(arg))
-        return not arg.is_number, not has_size, not is_per_row(arg), _show(arg)
-
-    return sorted(expr.args, key=rank)
+    return [arg for arg, _ in _shown_args(expr)]
 
 
 def formula(expr: sympy.Expr) -> str:
     return _show(expr.replace(Slack, lambda _: sympy.S.Zero))
+
+
+def _shown_args(expr: sympy.Expr) -> list[tuple[sympy.Expr, str]]:
+    def rank(item: tuple[sympy.Expr, str]) -> tuple[bool, bool, bool, str]:
+        arg, shown = item
+        has_size = any(isinstance(term.meaning, Size) for term in terms(arg))
+        return not arg.is_number, not has_size, not is_per_row(arg), shown
+
+    return sorted(((arg, _show(arg)) for arg in expr.args), key=rank)
 
 
 def _show(expr: sympy.Expr) -> str:
@@ -142,17 +147,18 @@ def _show(expr: sympy.Expr) -> str:
         return f"{float(expr):.4g}"
     if isinstance(expr, Term):
         return expr.name
-    if expr.is_Add:
-        return " + ".join(map(_show, ordered_args(expr)))
-    if expr.is_Mul:
-        return "*".join(part for part in map(_bracket, ordered_args(expr)) if part != "1")
-    if expr.is_Pow:
-        return f"1/{_bracket(expr.base)}" if expr.exp == -1 else f"{_bracket(expr.base)}^{expr.exp}"
     if isinstance(expr, AtMostOne):
         return _show(expr.args[0])
-    return f"{'max' if isinstance(expr, Larger) else 'slack'}({', '.join(map(_show, ordered_args(expr)))})"
+    if expr.is_Pow:
+        base = _bracket(_show(expr.base))
+        return f"1/{base}" if expr.exp == -1 else f"{base}^{expr.exp}"
+    parts = [shown for _, shown in _shown_args(expr)]
+    if expr.is_Add:
+        return " + ".join(parts)
+    if expr.is_Mul:
+        return "*".join(_bracket(part) for part in parts if part != "1")
+    return f"{'max' if isinstance(expr, Larger) else 'slack'}({', '.join(parts)})"
 
 
-def _bracket(expr: sympy.Expr) -> str:
-    shown = _show(expr)
-    return f"({shown})" if expr.is_Add or (isinstance(expr, Term) and " + " in shown) else shown
+def _bracket(shown: str) -> str:
+    return f"({shown})" if " + " in shown else shown
