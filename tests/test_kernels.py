@@ -6,19 +6,11 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.support.interpreter import through_kernels
-from tests.support.programs import PROGRAMS
+from tests.support.programs import PROGRAMS, Case
 from tests.support.running import through_twins
-from tests.support.yardstick import error, step
+from tests.support.yardstick import error
 
 pytestmark = pytest.mark.internals
-
-
-def run(model, inputs, options, dynamic=False):
-    torch.compiler.reset()
-    compiled = torch.compile(
-        model, backend="fp8", dynamic=dynamic, options={"fp8.strict": True, "fp8.force": True, **options}
-    )
-    return step(compiled, model, *inputs)
 
 
 def assert_same(got, want):
@@ -33,10 +25,10 @@ def test_interpreted_kernels_match_the_twins(name):
     case = PROGRAMS[name]
     model, inputs = case.build()
     with through_twins() as graphs:
-        want = run(model, inputs, case.options, case.dynamic)
+        want = case.run(model, inputs)
     assert graphs.fp8_matmuls
     with through_kernels() as graphs:
-        got = run(model, inputs, case.options, case.dynamic)
+        got = case.run(model, inputs)
     assert_same(got, want)
     launched = [source.removeprefix("def ").partition("(")[0] for source in graphs.sources]
     assert set(case.kernels) <= set(launched)
@@ -49,17 +41,17 @@ def test_kernels_match_the_twins(name):
     with torch.device("cuda"):
         model, inputs = case.build()
     with through_twins() as graphs:
-        want = run(model, inputs, case.options, case.dynamic)
+        want = case.run(model, inputs)
     assert graphs.fp8_matmuls
-    assert_same(run(model, inputs, case.options, case.dynamic), want)
+    assert_same(case.run(model, inputs), want)
 
 
 def test_the_twins_spelt_out_for_inductor_match():
     model, inputs = PROGRAMS["gelu_block"].build()
     with through_twins():
-        want = run(model, inputs, {})
+        want = PROGRAMS["gelu_block"].run(model, inputs)
     with through_kernels(own_kernels=False) as graphs:
-        got = run(model, inputs, {})
+        got = PROGRAMS["gelu_block"].run(model, inputs)
     assert not graphs.sources
     assert all(torch.equal(a, b) for a, b in zip(got, want, strict=True))
 
@@ -75,7 +67,7 @@ def test_a_norm_and_its_backward_are_one_kernel_each():
             return F.relu(self.second(self.norm(x))) + x
 
     with through_kernels() as graphs:
-        run(Model(), [torch.randn(40, 64, requires_grad=True)], {})
+        Case(Model).run(Model(), [torch.randn(40, 64, requires_grad=True)])
     left = [node for node in graphs.ran if "sum" in str(node.target) or "var_mean" in str(node.target)]
     assert not left
     # In backward, one kernel makes the residual's gradient, its cast, and the sums for gamma, beta and the bias.

@@ -96,6 +96,7 @@ class InterpreterHost:
     def launch(self, source, arguments, choices):
         self.sources.append(source)
         namespace = {**device.NAMESPACE, "approximate_tanh": _tanh, "libdevice": types.SimpleNamespace(tanh=_tanh)}
+        namespace["core"] = tl.core  # the interpreter patches the modules that it sees, and tl.sum calls into this one
         kernel = interpreter.InterpretedFunction(device.define(source, namespace))
         held = {name: each if torch.is_tensor(each) else self.number(each) for name, each in arguments.items()}
         with _faithful_interpreter():

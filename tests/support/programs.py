@@ -7,6 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import fp8_inductor  # noqa: F401
+from tests.support.yardstick import step
+
 
 class Lambda(nn.Module):
     """`function(self, *inputs)`, over the modules and parameters given by name."""
@@ -104,6 +107,11 @@ class Case:
     options: dict = field(default_factory=dict)
     dynamic: bool = False
 
+    def run(self, model, inputs):
+        torch.compiler.reset()
+        options = {"fp8.strict": True, "fp8.force": True, **self.options}
+        return step(torch.compile(model, backend="fp8", dynamic=self.dynamic, options=options), model, *inputs)
+
 
 _FUSED = ("fp8_rows", "fp8_mm", "fp8_redo")
 PROGRAMS = {
@@ -119,6 +127,11 @@ PROGRAMS = {
     "adaptive_norm_dynamic": Case(adaptive_norm, dynamic=True),
     "masked_softmax": Case(masked_softmax),
     "wide_norm": Case(wide_norm),
+    "template": Case(gelu_block, options={"fp8.scaling": "rowwise", "fp8.gemm_backend": "triton"}),
+    "template_dynamic": Case(conv1d, options={"fp8.gemm_backend": "triton"}, dynamic=True),
+    "library": Case(conv1d, options={"fp8.gemm_backend": "library"}),
+    "experts_library": Case(experts, options={"fp8.gemm_backend": "library"}),
+    "inductor_kernels": Case(conv1d, (), {"fp8.kernels": "inductor"}),
     "conv1d": Case(conv1d, options={"fp8.grad_dtype": "e5m2"}),
     "experts": Case(experts),
     "strided": Case(strided, options={"fp8.bounds": {"fc": {"input": 2.0}}}),
