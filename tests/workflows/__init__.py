@@ -1,0 +1,1 @@
+"""Whole workflows on unmodified models, and the recipes in docs/ that describe them."""

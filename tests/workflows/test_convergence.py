@@ -1,0 +1,46 @@
+import json
+import queue
+from dataclasses import replace
+
+import pytest
+import torch
+
+from bench import convergence
+
+
+@pytest.fixture(scope="module")
+def text():
+    return convergence.read_text(2_000_000)
+
+
+def test_the_full_size_is_over_100m_parameters_and_1500_steps():
+    with torch.device("meta"):
+        model = convergence.Transformer(convergence.Size())
+    assert sum(parameter.numel() for parameter in model.parameters()) > 100e6
+    assert convergence.Size().steps >= 1500
+
+
+def test_seeds_see_the_same_passages_once_each_in_another_order():
+    text = torch.randint(256, (20_000,), dtype=torch.uint8).numpy().tobytes()
+    first, second = (convergence.passages(text, convergence.TINY, 40, seed).flatten(0, 1) for seed in (0, 1))
+    assert not torch.equal(first, second)
+    assert len(first.unique(dim=0)) == len(torch.cat([first, second]).unique(dim=0)) == 320
+
+
+def test_a_tiny_run_learns_in_fp8_as_in_bf16(graphs, text, monkeypatch, tmp_path):
+    compile_blocks = convergence.compile_blocks
+    monkeypatch.setattr(convergence, "compile_blocks", lambda m, name: name == "fp8" and compile_blocks(m, name))
+    size, rows = replace(convergence.TINY, layers=1), []
+    for name in ("bf16, seed 0", "FP8, seed 0"):
+        progress = queue.LifoQueue()
+        convergence.train(name, size, "cpu", text, progress)
+        rows.append(json.loads(progress.get()))
+    assert rows[1]["matmuls"] == {"total": 21, "fp8": 21}
+    assert graphs.fp8_matmuls >= 21 * size.steps
+    assert rows[1]["held_out"][-1]["loss"] < 0.7 * rows[1]["training"][0]
+    assert 0 < abs(convergence.gaps(rows)["FP8, seed 0"]) <= convergence.TOLERANCE
+
+    pytest.importorskip("matplotlib")
+    (tmp_path / "runs.json").write_text(json.dumps({"rows": rows}))
+    assert convergence.main(["plot", str(tmp_path / "runs.json"), str(tmp_path / "runs.png")]) == 0
+    assert (tmp_path / "runs.png").read_bytes().startswith(b"\x89PNG")
