@@ -17,10 +17,13 @@ from fp8_inductor.kernels.writer import Writer, column_mask, indent, row_strides
 
 _ROWS = 128
 _DEPTH = 128
+TMA_STORES = TMA_LOADS = True
 
 
 class _TileWriter(Writer):
     """Reaches whole tiles through TMA descriptors, where their layout allows."""
+
+    holds_first_row = "top == 0"
 
     def __init__(self, program: Program, inputs: Sequence[Any], host: Host, tma: bool) -> None:
         super().__init__(program, inputs, host)
@@ -38,7 +41,7 @@ class _TileWriter(Writer):
         source, *rest = value.detail
         layout = self.layouts[source.index]
         pairs = row_strides(layout, source.leading) if value.is_full else []
-        if self.tma and not rest and len(pairs) == 1 and layout.aligned and layout.strides[-1] == 1:
+        if self.tma and TMA_LOADS and not rest and len(pairs) == 1 and layout.aligned and layout.strides[-1] == 1:
             stride = pairs[0][1]
             if (
                 value.dtype != torch.bool
@@ -51,7 +54,7 @@ class _TileWriter(Writer):
         return super().load(value)
 
     def store(self, output: Output, pointer: str, only: str = "") -> str:
-        if not self.tma or output.kind != "full" or output.dtype == torch.bool:
+        if not self.tma or not TMA_STORES or output.kind != "full" or output.dtype == torch.bool:
             return super().store(output, pointer, only)
         tiles = self.descriptor(pointer, self.rows, self.program.width, self.program.width, "ROWS, PART")
         return f"{tiles}.store([top, left + part * PART], {self.converted(output)})"
@@ -173,7 +176,7 @@ def run(program: Program, inputs: Sequence[Any], host: Host) -> list[Any]:
         f"tiles_m = tl.cdiv({writer.rows}, ROWS)",
         f"tiles_n = tl.cdiv({program.width}, BLOCK)",
         "finished = tl.program_id(0) - tl.num_programs(0)",
-        "for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=FLATTEN != 0):",
+        "for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=FLATTEN != 0, num_stages=None if FLATTEN else 1):",
         *indent(tile),
     ]
     writer.launch("fp8_mm", body, [choice])

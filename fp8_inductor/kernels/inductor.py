@@ -111,10 +111,6 @@ class InductorHost:
         strides = ir.FlexibleLayout.contiguous_strides(sizes)
         return lowerings[aten.empty_strided](sizes, strides, dtype=dtype, device=self.where)
 
-    def total(self, partials: Any, shape: Sequence[Extent], dtype: torch.dtype) -> Any:
-        total = lowerings[torch.ops.prims.convert_element_type](lowerings[aten.sum](partials, [0]), dtype)
-        return lowerings[aten.view](total, list(shape))
-
     def launch(self, source: str, arguments: dict[str, Any], choices: Sequence[Choice]) -> None:
         kernel = _tuned(source, tuple((tuple(c.constants.items()), c.warps, c.stages) for c in choices))
         ir.UserDefinedTritonKernel(

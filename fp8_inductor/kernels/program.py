@@ -111,9 +111,6 @@ class Host(Protocol):
 
     def empty(self, shape: Sequence[Extent], dtype: torch.dtype) -> Any: ...
 
-    def total(self, partials: Any, shape: Sequence[Extent], dtype: torch.dtype) -> Any:
-        """The sum over the first dimension."""
-
     def launch(self, source: str, arguments: dict[str, Any], choices: Sequence[Choice]) -> None: ...
 
 

@@ -44,6 +44,7 @@ def run(program: Program, inputs: Sequence[Any], host: Host, height: Extent) -> 
         for r, c, warps in tiles
     ]
     across = f"(({program.width} + BLOCK - 1) // BLOCK)"
+    writer.holds_first_row = f"(tl.program_id(0) < {across}) & (batch == 0)"
     rows = writer.extent(height)
     writer.lines += [
         f"batch = tl.program_id(1).to({writer.index_type})",

@@ -22,7 +22,7 @@ Shape = tuple[int, int, int]
 
 @dataclass(frozen=True)
 class Tile:
-    """One configuration of the matmul template."""
+    """One configuration of a matmul kernel."""
 
     m: int
     n: int
@@ -32,32 +32,31 @@ class Tile:
     swizzle: int = 8
     parts: int = 1  # the epilogue stores a tile in this many pieces
     resident: int = 1  # programs per multiprocessor
-    tma: bool = True
+    tma: bool = True  # the template; otherwise the kernel for few tokens
 
     def __str__(self) -> str:
-        return f"triton {self.m}x{self.n}x{self.k}"
+        return f"{'triton' if self.tma else 'streaming'} {self.m}x{self.n}x{self.k}"
 
 
 @dataclass(frozen=True)
 class Entry:
     shape: Shape
-    tile: Tile  # the template's fastest
+    tile: Tile  # our fastest
     library: bool  # whether the library is faster still
 
 
-def tiles_for(shape: Shape) -> list[Tile]:
-    """The tiles worth timing for a shape, the rule's choice first."""
+def streaming_tiles(shape: Shape) -> list[Tile]:
+    """For few tokens, the rule's choice first. Narrow tiles keep every multiprocessor reading weights."""
     m, n, _ = shape
-    if m <= FEW_TOKENS:
-        # The weights' bytes set the time. Narrow tiles keep every multiprocessor streaming them.
-        height = 64 if m <= 64 else 128
-        narrow = [Tile(height, 32, 256, 5, 4, 1, tma=False), Tile(height, 64, 256, 4, 4, 1, tma=False)]
-        wide = [
-            Tile(height, 128, 128, 6, 4, 1, tma=False),
-            Tile(height, 128, 256, 3, 4, 1),
-            Tile(height, 32, 256, 5, 4, 1),
-        ]
-        return narrow + wide if n <= 8192 else wide + narrow
+    height = max(16, 1 << (m - 1).bit_length())
+    narrow = [Tile(64, 32, 256, 6, 4, 1, tma=False), Tile(height, 64, 256, 4, 4, 1, tma=False)]
+    wide = [Tile(height, 128, 128, 4, 4, 1, tma=False)]
+    return narrow + wide if n <= 8192 else wide + narrow
+
+
+def _large_tiles(shape: Shape) -> list[Tile]:
+    """The rule's choice first."""
+    m, n, _ = shape
     large = [
         Tile(128, 256, 128, 4, 8, 16, parts=2),
         Tile(256, 128, 128, 4, 8, 8, parts=2),
@@ -72,10 +71,13 @@ def promoting_tile() -> Tile:
     return Tile(128, 128, 128, 4, 8)
 
 
-def candidates(shape: Shape, swizzles: Sequence[int] = ()) -> list[Tile]:
-    if shape[0] <= FEW_TOKENS and not swizzles:
-        return tiles_for(shape)
-    return [replace(tile, swizzle=size) for tile in tiles_for(shape) for size in swizzles or SWIZZLES]
+def template_tiles(shape: Shape, swizzles: Sequence[int] = ()) -> list[Tile]:
+    return [replace(tile, swizzle=size) for tile in _large_tiles(shape) for size in swizzles or SWIZZLES]
+
+
+def candidates(shape: Shape) -> list[Tile]:
+    """The tiles worth timing for a shape."""
+    return streaming_tiles(shape) if shape[0] <= FEW_TOKENS else template_tiles(shape)
 
 
 def write_table(path: str | Path, card: str, entries: Sequence[Entry]) -> None:
@@ -127,18 +129,19 @@ class Picker:
     swizzles: tuple[int, ...] = ()
     table: str | None = None
 
-    def pick(self, shape: Shape, target: Target, *, fast: bool, batched: bool) -> Tile | None:
-        """The template's tile, or None for the library."""
+    def _entry(self, shape: Shape, streaming: bool) -> Entry:
+        for table in [self.table, HOPPER_TABLE] if self.table else [HOPPER_TABLE]:
+            if entry := _nearest(shape, [entry for entry in read_table(table) if entry.tile.tma != streaming]):
+                return entry
+        return Entry(shape, (streaming_tiles if streaming else _large_tiles)(shape)[0], library=not streaming)
+
+    def pick(self, shape: Shape, target: Target, *, fast: bool, batched: bool, may_stream: bool = True) -> Tile | None:
+        """Our kernel's tile, or None for the library."""
         if not target.is_hopper or self.backend == "library":
             return None
         wanted = self.backend == "triton" or batched
-        if not fast:
-            tile = promoting_tile() if wanted else None
-        else:
-            tables = [self.table, HOPPER_TABLE] if self.table else [HOPPER_TABLE]
-            entry = next(filter(None, (_nearest(shape, read_table(table)) for table in tables)), None)
-            library = entry.library if entry else shape[0] > FEW_TOKENS
-            tile = (
-                None if library and not wanted and not self.swizzles else entry.tile if entry else tiles_for(shape)[0]
-            )
+        tile = promoting_tile() if wanted else None
+        if fast:
+            entry = self._entry(shape, may_stream and shape[0] <= FEW_TOKENS and not batched and not self.swizzles)
+            tile = entry.tile if wanted or self.swizzles or not entry.library else None
         return replace(tile, swizzle=self.swizzles[0]) if tile and self.swizzles else tile

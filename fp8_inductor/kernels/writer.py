@@ -14,7 +14,19 @@ import torch
 
 from fp8_inductor.kernels import pointwise
 from fp8_inductor.kernels.pointwise import FP8, TRITON_TYPES
-from fp8_inductor.kernels.program import Choice, Extent, Host, Layout, Output, Program, Source, Value, is_static, walk
+from fp8_inductor.kernels.program import (
+    Choice,
+    Extent,
+    Host,
+    Layout,
+    Output,
+    Program,
+    Source,
+    Value,
+    ceil_div,
+    is_static,
+    walk,
+)
 
 
 def indent(lines: Sequence[str]) -> list[str]:
@@ -38,6 +50,8 @@ def row_strides(layout: Layout, leading: Sequence[Extent] | None) -> list[tuple[
 
 class Writer:
     """Each value is written once, into `lines`. Subclasses choose other places, and other ways to reach memory."""
+
+    holds_first_row = "tl.program_id(0) == 0"  # such programs store what does not vary by row
 
     def __init__(self, program: Program, inputs: Sequence[Any], host: Host) -> None:
         self.program, self.inputs, self.host = program, inputs, host
@@ -162,7 +176,7 @@ class Writer:
         offset, mask = {
             "full": (f" + row * {self.program.width} + column", "row_ok & column_ok"),
             "row": (" + row", "row_ok"),
-            "column": (" + column", "column_ok & (tl.program_id(0) == 0)"),
+            "column": (" + column", f"column_ok & ({self.holds_first_row})"),
             "scalar": (" + tl.zeros((1, 1), tl.int32)", "tl.program_id(0) == 0"),
         }[output.kind]
         return f"tl.store({pointer}{offset}, {self.converted(output)}, {mask}{f' & ({only})' if only else ''})"
@@ -176,10 +190,26 @@ class Writer:
         return tensor, self.argument("out", tensor)
 
     def finish(self, tensors: Sequence[Any]) -> list[Any]:
-        return [
-            self.host.total(tensor, output.shape, output.dtype) if output.kind == "column_sum" else tensor
-            for output, tensor in zip(self.program.outputs, tensors, strict=True)
-        ]
+        """The program's results. One more launch adds up the partial sums of all its column sums."""
+        results, width = list(tensors), self.program.width
+        summed = [i for i, output in enumerate(self.program.outputs) if output.kind == "column_sum"]
+        if not summed:
+            return results
+        adder = Writer(Program(self.host.layout(tensors[summed[0]]).sizes[0], 0, width, ()), tensors, self.host)
+        body = ["column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]", column_mask(width, "BLOCK")]
+        for position, i in enumerate(summed):
+            output = self.program.outputs[i]
+            results[i] = self.host.empty(output.shape, output.dtype)
+            lines = [
+                "total = tl.zeros((ROWS, BLOCK), tl.float32)",
+                f"for first in range(0, {adder.rows}, ROWS):",
+                f"    row = (first + tl.arange(0, ROWS)[:, None]).to({adder.index_type})",
+                f"    total += tl.load({adder.input(i)} + row * {width} + column, (row < {adder.rows}) & column_ok, 0.0)",
+                f"tl.store({adder.argument('out', results[i])} + column, tl.sum(total, 0)[None, :], column_ok)",
+            ]
+            body += [f"if tl.program_id(1) == {position}:", *indent(lines)]
+        adder.launch("fp8_sums", body, [Choice({"ROWS": 256, "BLOCK": 16}, 8, 1, (ceil_div(width, 16), len(summed)))])
+        return results
 
     def launch(self, name: str, body: Sequence[str], choices: Sequence[Choice]) -> None:
         parameters = [*self.arguments, *(f"{constant}: tl.constexpr" for constant in choices[0].constants)]

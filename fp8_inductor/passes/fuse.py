@@ -12,25 +12,26 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, cast
 
 import torch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fp8_inductor.internals import detect_fake_mode, select_decomp_table, stable_topological_sort
-from fp8_inductor.kernels import align, epilogue, matmul, ops, rowwise, tiled
+from fp8_inductor.kernels import align, epilogue, matmul, ops, rowwise, streaming, tiled
 from fp8_inductor.kernels.inductor import InductorHost, as_lowering, dense, in_memory
 from fp8_inductor.kernels.program import Host
 from fp8_inductor.kernels.targets import Target
-from fp8_inductor.kernels.tuning import FEW_TOKENS, Picker
+from fp8_inductor.kernels.tuning import FEW_TOKENS, Picker, Shape
 from fp8_inductor.passes.builder import value
 from fp8_inductor.passes.nodes import first_input, hint, shape
 from fp8_inductor.passes.regions import SEEDS, Grower, Region
 from fp8_inductor.passes.translate import extent, translate
 
 Kernel = Callable[[Sequence[Any], Host], list[Any]]
+_WEIGHT_STEPS = 8
 _GAP = 1 << 20  # between ranks, so that a new node seldom has to push its users along
 
 
@@ -56,6 +57,19 @@ def _kernel_for(region: Region) -> tuple[Kernel, list[fx.Node], list[int]]:
     return functools.partial(rowwise.run if region.kind == "rows" else epilogue.run, program), inputs, packed
 
 
+def _example(matmul: fx.Node) -> Shape:
+    return hint(shape(matmul)[-2]) or 0, hint(shape(matmul)[-1]) or 0, hint(shape(first_input(matmul))[-1]) or 0
+
+
+def _is_from_inputs(nodes: Iterable[fx.Node]) -> bool:
+    """Whether nodes are a few steps from the graph's inputs, none of them a matmul."""
+    for _ in range(_WEIGHT_STEPS):
+        if any(node.target is ops.scaled_mm for node in nodes):
+            return False
+        nodes = {source for node in nodes for source in node.all_input_nodes}
+    return not nodes
+
+
 class _Fusion:
     def __init__(self, graph: fx.Graph, target: Target, picker: Picker) -> None:
         self.graph, self.target, self.picker = graph, target, picker
@@ -75,20 +89,22 @@ class _Fusion:
                 self.rank[current] = least
                 pending += current.users
 
-    def replace(self, region: Region) -> None:
-        kernel, inputs, packed = _kernel_for(region)
-        with detect_fake_mode(value(region.stored[0])):
-            example = [value(node).new_empty(shape(node)) for node in region.stored]
-        with self.graph.inserting_before(region.stored[0]):
+    def _launch(self, kernel: Kernel, inputs: list[fx.Node], packed: Iterable[int], results: list[fx.Node]) -> None:
+        with detect_fake_mode(value(results[0])):
+            example = [value(node).new_empty(shape(node)) for node in results]
+        with self.graph.inserting_before(results[0]):
             launch = self.graph.call_function(_kernel_target(kernel, example, self.target, packed), tuple(inputs))
             launch.meta["val"] = example
             self._place(launch)
-            for position, old in enumerate(region.stored):
+            for position, old in enumerate(results):
                 new = self.graph.call_function(operator.getitem, (launch, position))
                 new.meta = {**old.meta, "val": example[position]}
                 new.meta.pop("eager_input_vals", None)
                 old.replace_all_uses_with(new)
                 self._place(new)
+
+    def replace(self, region: Region) -> None:
+        self._launch(*_kernel_for(region), region.stored)
         for node in reversed(region.members):
             sources = node.all_input_nodes
             if not node.users:
@@ -96,6 +112,26 @@ class _Fusion:
             for source in sources:
                 if source.target is torch.ops.aten.var_mean.correction and not source.users:
                     self.graph.erase_node(source)
+
+    def stream(self, matmuls: Iterable[fx.Node]) -> None:
+        """Gives each input's few-token matmuls one launch, where that kernel is the pick for them."""
+        groups: dict[Hashable, list[fx.Node]] = {}
+        for node in matmuls:
+            a, a_scale, b, _, bias, *rest = node.args
+            # A sibling whose weight waits for another's result would close a loop.
+            waits = node if not _is_from_inputs(node.all_input_nodes[2:]) else None
+            if len(shape(node)) == 2 and isinstance(extent(shape(first_input(node))[-1]), int):
+                kinds = [isinstance(each, fx.Node) and value(each).dtype for each in (b, bias)]
+                groups.setdefault((a, a_scale, waits, *kinds, *rest), []).append(node)
+        for group in groups.values():
+            tokens, _, depth = _example(group[0])
+            a, a_scale, _, _, bias, dtype, fast = cast(Any, group[0].args)
+            together = (tokens, sum(_example(node)[1] for node in group), depth)
+            tile = self.picker.pick(together, self.target, fast=fast, batched=False)
+            if tile and not tile.tma and all(isinstance(extent(shape(node)[-1]), int) for node in group):
+                inputs = [a, a_scale, *(arg for node in group for arg in node.args[2:5] if arg is not None)]
+                kernel = functools.partial(streaming.run, tile=tile, dtype=dtype, has_bias=bias is not None)
+                self._launch(kernel, inputs, range(len(inputs)), group)
 
     def regions(self, seeds: Iterable[fx.Node]) -> None:
         grower = Grower(self.rank, self.is_fusable)
@@ -124,7 +160,7 @@ def _inline(node: fx.Node) -> None:
 
 
 def _lower_matmul(node: fx.Node, target: Target, picker: Picker) -> None:
-    example = (hint(shape(node)[-2]) or 0, hint(shape(node)[-1]) or 0, hint(shape(first_input(node))[-1]) or 0)
+    example = _example(node)
 
     def fp8_mm(*args: Any) -> Any:
         return matmul.lower(list(args[:5]), args[5], args[6], example, target, picker)
@@ -148,7 +184,9 @@ def fuse(
             ]
 
         if own_kernels:
-            _Fusion(graph, target, picker).regions(present(*SEEDS))
+            fusion = _Fusion(graph, target, picker)
+            fusion.regions(present(*SEEDS))
+            fusion.stream(present(ops.scaled_mm))
             stable_topological_sort(graph)
             for node in present(ops.align):
                 node.target = _kernel_target(align.run, value(node), target)

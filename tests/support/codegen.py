@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 import torch._inductor.codegen.triton
+import torch._inductor.runtime.triton_helpers
 import torch._inductor.scheduler
 import torch._inductor.utils
 import torch.utils._triton
@@ -52,6 +53,7 @@ def pretend_hopper():
         (CudaInterface.Worker, {"get_device_properties": card}),
         (torch.utils._triton, dict.fromkeys(["has_triton", "has_triton_stable_tma_api"], True)),
         (torch._inductor.scheduler, {"has_triton": True}),
+        (torch._inductor.runtime.triton_helpers, {"set_driver_to_gpu": None}),
         (torch._inductor.codegen.triton, {"has_triton_stable_tma_api": True}),
         (torch._inductor.utils, {"get_max_num_sms": 132, "get_num_sms": 132}),
     ]
@@ -110,7 +112,9 @@ def build(name, source):
             usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.name], text=True)
         registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
         uses = [word for word in ("wgmma", "cp.async.bulk.tensor") if word in kernel.asm["ptx"]]
-        built.append({"name": name, "shared": kernel.metadata.shared, "registers": registers, "stack": stack, "uses": uses})
+        built.append(
+            {"name": name, "shared": kernel.metadata.shared, "registers": registers, "stack": stack, "uses": uses}
+        )
     return built
 
 
@@ -135,7 +139,11 @@ def main(names):
         case = PROGRAMS[name]
         codes = generated_code(lambda case=case: case.run(*case.build()))
         kernels = [each for code in codes for pair in kernel_sources(code) for each in build(*pair)]
-        calls = [call for code in codes for call in re.findall(r"extern_kernels\.\w+|torch\.ops\.fp8_inductor\.\w+\.\w+\(", code)]
+        calls = [
+            call
+            for code in codes
+            for call in re.findall(r"extern_kernels\.\w+|torch\.ops\.fp8_inductor\.\w+\.\w+\(", code)
+        ]
         print(json.dumps({"name": name, "kernels": kernels, "calls": calls}), flush=True)
 
 

@@ -90,9 +90,6 @@ class InterpreterHost:
         sizes = [self.number(size) for size in shape]
         return torch.full([*sizes, dtype.itemsize], 0x7F, dtype=torch.uint8).view(dtype).view(sizes)
 
-    def total(self, partials, shape, dtype):
-        return partials.sum(0).to(dtype).view([self.number(size) for size in shape])
-
     def launch(self, source, arguments, choices):
         self.sources.append(source)
         namespace = {**device.NAMESPACE, "approximate_tanh": _tanh, "libdevice": types.SimpleNamespace(tanh=_tanh)}

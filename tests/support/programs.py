@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-import fp8_inductor  # noqa: F401
+import fp8_inductor
 from tests.support.yardstick import step
 
 
@@ -92,6 +92,14 @@ def conv1d():
     return Lambda(lambda m, x: torch.addmm(m.b, x, m.w), w=torch.randn(48, 80), b=torch.randn(80)), [tokens(37, 48)]
 
 
+def few_tokens(count=5, stored=False):
+    parts = {"q": linear(272, 80), "k": linear(272, 48), "v": linear(272, 48)}
+    model = Lambda(lambda m, x: torch.cat([m.q(x), m.k(x) * m.v(x)], -1), **parts)
+    if stored:
+        fp8_inductor.quantize_weights(model)
+    return model, [tokens(count, 272)]
+
+
 def experts():
     return Lambda(lambda m, x: torch.bmm(x, m.w), w=torch.randn(3, 48, 32)), [tokens(3, 21, 48)]
 
@@ -133,6 +141,8 @@ PROGRAMS = {
     "experts_library": Case(experts, options={"fp8.gemm_backend": "library"}),
     "inductor_kernels": Case(conv1d, (), {"fp8.kernels": "inductor"}),
     "conv1d": Case(conv1d, options={"fp8.grad_dtype": "e5m2"}),
+    "few_tokens": Case(few_tokens, ("fp8_stream",), {"fp8.gemm_backend": "triton"}),
+    "few_tokens_stored": Case(lambda: few_tokens(70, True), ("fp8_stream",), {"fp8.gemm_backend": "triton"}, True),
     "experts": Case(experts),
     "strided": Case(strided, options={"fp8.bounds": {"fc": {"input": 2.0}}}),
 }

@@ -43,7 +43,7 @@ def step(function, model, *inputs, grad=None):
     if not (leaves and output.requires_grad):
         return [output]
     if grad is None:
-        grad = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output)
+        grad = torch.randn(output.shape, generator=torch.Generator().manual_seed(1), device="cpu").to(output)
     return [output.detach(), *torch.autograd.grad(output, leaves, grad)]
 
 
@@ -55,7 +55,7 @@ def assert_close(got, model, *inputs, grad=None, leave=lambda a, b: False):
     exact = copy.deepcopy(model).double()
     wide = [x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in inputs]
     if grad is None and want[0].is_floating_point():
-        grad = torch.randn(want[0].shape, generator=torch.Generator().manual_seed(1)).to(want[0])
+        grad = torch.randn(want[0].shape, generator=torch.Generator().manual_seed(1), device="cpu").to(want[0])
     truth = step(exact, exact, *wide, grad=grad.double())
     for position, (ours, eager, theirs, true) in enumerate(zip(got, want, yardstick, truth, strict=True)):
         assert ours.dtype == eager.dtype
