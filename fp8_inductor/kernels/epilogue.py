@@ -149,7 +149,7 @@ def run(program: Program, inputs: Sequence[Any], host: Host) -> list[Any]:
         before.append(f"peak{i} = tl.zeros((ROWS,), tl.int32)")
         magnitudes = writer.masked(_peak(guard))
         writer.lines.append(f"peak{i} = tl.maximum(peak{i}, tl.max({magnitudes}.to(tl.int32, bitcast=True), 1))")
-        where = f"{writer.argument('peaks', peaks[guard])} + tile_n * {writer.rows} + row"
+        where = f"{writer.argument('out', peaks[guard])} + tile_n * {writer.rows} + row"
         after.append(f"tl.store({where}, peak{i}[:, None], row_ok)")
     tensors, late = [], []
     for output in program.outputs:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,7 +32,6 @@ __all__ = [
 ]
 
 aten = torch.ops.aten
-_TAKES_LAUNCH_KWARGS = "launch_kwargs" in inspect.signature(ir.UserDefinedTritonKernel.__init__).parameters
 
 # On the CPU each op stays a call of its twin.
 for _op in ops.TWINS:
@@ -94,6 +92,32 @@ def _tuned(source: str, choices: tuple[tuple[tuple[tuple[str, int], ...], int, i
     return triton.autotune(configs, key=[])(device.jit(source))
 
 
+class _Launch(ir.UserDefinedTritonKernel):
+    """A kernel that writes the arguments named `out...` and no others.
+
+    Inductor would find that out by compiling each launch, and where it cannot it takes every argument for written.
+    """
+
+    def __init__(self, kernel: Any, grid: list[list[Extent]], arguments: dict[str, Any]) -> None:
+        tensors = {
+            name: self.unwrap_storage_for_input(self.realize_input(held))
+            for name, held in arguments.items()
+            if isinstance(held, ir.TensorBox)
+        }
+        sizes = tuple(held for name, held in arguments.items() if name not in tensors)
+        self.device = next(iter(tensors.values())).get_device()
+        nothing = functools.partial(ir.NoneLayout, device=self.device)
+        ir.ExternKernel.__init__(self, None, nothing(), list(tensors.values()), sizes, arguments | tensors)
+        self.kernel_idx, self.grid, self.launch_kwargs = kernel_side_table.add_kernel(kernel), grid, ()
+        self.ordered_kwargs_for_cpp_kernel = list(arguments)
+        self.mutable_args = [held for name, held in arguments.items() if name.startswith("out")]
+        self.mutation_outputs = [ir.MutationOutput(nothing(), held, self) for held in self.mutable_args]
+        V.graph.register_operation(self)
+
+    def can_fuse_epilogue(self) -> bool:
+        return False
+
+
 class InductorHost:
     """Adds buffers and launches to the graph that Inductor is lowering."""
 
@@ -113,10 +137,4 @@ class InductorHost:
 
     def launch(self, source: str, arguments: dict[str, Any], choices: Sequence[Choice]) -> None:
         kernel = _tuned(source, tuple((tuple(c.constants.items()), c.warps, c.stages) for c in choices))
-        ir.UserDefinedTritonKernel(
-            kernel_idx=kernel_side_table.add_kernel(kernel),
-            grid=[[*choice.grid, 1, 1][:3] for choice in choices],
-            tma_descriptor_metadata={},
-            kernel_args=dict(arguments),
-            **({"launch_kwargs": ()} if _TAKES_LAUNCH_KWARGS else {}),
-        )
+        _Launch(kernel, [[*choice.grid, 1, 1][:3] for choice in choices], arguments)

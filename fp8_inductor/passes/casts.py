@@ -79,6 +79,11 @@ class Caster:
         self._bytes.setdefault(_unconverted(stored.node), []).append(Operand(data, factor))
         return build(ops.transpose, data) if stored.transposed else data
 
+    def stored(self, real: fx.Node, operand: Operand) -> Operand:
+        """Notes a tensor that is in FP8 already."""
+        self._bytes.setdefault(_unconverted(real), []).append(operand)
+        return operand
+
     def _scale(self, build: Builder, matrix: Matrix, scale: Scale) -> fx.Node:
         node = matrix.node
         one = [1] * len(shape(node))

@@ -83,7 +83,9 @@ class Planner:
     ) -> None:
         self._graph, self._weights, self._options, self._cudagraphs = graph, weights, options, cudagraphs
         self._exclusions = Exclusions(graph, everything, weights)
-        self._ranges = Ranges(graph, {node: held.name for node, held in weights.items() if node.op == "placeholder"})
+        names = {node: held.name for node, held in weights.items() if node.op == "placeholder"}
+        names |= {n: held.name.removesuffix("_fp8") for n, held in weights.items() if n.target is ops.dequantize}
+        self._ranges = Ranges(graph, names)
         self._siblings = Counter(identity(linear.input.node) for linear in everything)
         self._has_gpu = any(value(linear.node).is_cuda for linear in everything)
 

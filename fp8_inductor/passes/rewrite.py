@@ -92,7 +92,7 @@ class _Rewrite:
         build, linear = _builder(matmul, "cast weight"), decision.linear
         if stored := stored_weight(linear):
             data, scale = stored.all_input_nodes
-            return Operand(build(aten.view.dtype, data, E4M3), scale)
+            return self.caster.stored(stored, Operand(build(aten.view.dtype, data, E4M3), scale))
         operand = self.caster.rows(build, _weight(build, linear), decision.scales["weight"], _key(linear.weight))
         _keep_scale(operand)
         return operand
