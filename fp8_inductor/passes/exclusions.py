@@ -11,7 +11,7 @@ from fp8_inductor.kernels.twins import ALIGNMENT
 from fp8_inductor.names import is_adapter_name, is_head_name
 from fp8_inductor.passes.builder import value
 from fp8_inductor.passes.inputs import Input
-from fp8_inductor.passes.match import MATMULS, Linear
+from fp8_inductor.passes.match import GROUPED, MATMULS, Linear
 from fp8_inductor.passes.nodes import aten, first_input, hint, is_backward, origin, same, shape
 from fp8_inductor.passes.producers import producer
 
@@ -56,9 +56,8 @@ class Exclusions:
 
     def __init__(self, graph: fx.Graph, linears: Sequence[Linear], weights: dict[fx.Node, Input]) -> None:
         self._weights = weights
-        self._vocabularies = [
-            shape(first_input(node))[0] for node in graph.find_nodes(op="call_function", target=aten.embedding.default)
-        ]
+        lookups = graph.find_nodes(op="call_function", target=aten.embedding.default)
+        self._embeddings = {origin(first_input(node)): shape(first_input(node)) for node in lookups}
         self._half_model = any(value(linear.node).dtype in _HALF for linear in linears) or any(
             value(node).dtype in _HALF for node in weights if node.op == "placeholder"
         )
@@ -67,7 +66,7 @@ class Exclusions:
         for node in reversed(graph.nodes):
             reached: frozenset[str] = frozenset()
             for user in node.users:
-                if user.target in MATMULS and not is_backward(user):
+                if (user.target in MATMULS or user.target is GROUPED) and not is_backward(user):
                     reached |= {"matmul"}
                 elif not is_backward(user):
                     kinds = {"choice"} if _is_chooser(user) else {"loss"} if _is_loss(user) else set()
@@ -95,9 +94,12 @@ class Exclusions:
             return True
         if "matmul" in reached:
             return False
+        # The shape must be a table's whole shape: a model may be as wide as its table of positions is long.
+        like_a_table = any(same(outputs, rows) and same(inputs, width) for rows, width in self._embeddings.values())
         return (
             "loss" in reached
-            or any(same(outputs, size) for size in self._vocabularies)
+            or origin(linear.weight.node) in self._embeddings
+            or (like_a_table and not same(outputs, inputs))
             or int(outputs) >= max(_SMALLEST_VOCABULARY, 4 * int(inputs) + 1)
         )
 

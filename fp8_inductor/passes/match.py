@@ -10,6 +10,7 @@ Nothing here changes the graph.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import torch
@@ -21,7 +22,9 @@ from fp8_inductor.passes.inputs import Input
 from fp8_inductor.passes.nodes import ALIASES, Size, aten, first_input, is_backward, origin, same, shape
 
 # The position of each op's left operand.
-MATMULS = {aten.mm.default: 0, aten.bmm.default: 0, aten.addmm.default: 1, aten.baddbmm.default: 1}
+MATMULS: dict[object, int] = {aten.mm.default: 0, aten.bmm.default: 0, aten.addmm.default: 1, aten.baddbmm.default: 1}
+GROUPED = aten._grouped_mm.default
+_GATHERS = (aten.index.Tensor, aten.index_select.default)
 
 
 @dataclass(frozen=True)
@@ -103,7 +106,7 @@ def _matrix(node: fx.Node) -> Matrix:
 
 def operands(node: fx.Node) -> tuple[Matrix, Matrix]:
     """The two matrices of `left @ right.T`."""
-    left, right = node.args[MATMULS[node.target] :][:2]
+    left, right = node.args[MATMULS.get(node.target, 0) :][:2]
     assert isinstance(left, fx.Node) and isinstance(right, fx.Node)
     return _matrix(left), _matrix(right).T
 
@@ -113,15 +116,24 @@ def module_name(node: fx.Node) -> str:
     return dotted(next(reversed(stack.values()))[0]) if stack else ""
 
 
+def _parameter(matrix: Matrix, weights: dict[fx.Node, Input]) -> Input | None:
+    """What a weight comes from. Whole matrices picked from a stack of them, as experts are, are still weights."""
+    source = origin(matrix.node)
+    if source.target in _GATHERS and len(shape(stack := first_input(source))) > 2:
+        is_whole = all(same(a, b) for a, b in zip(shape(source)[-2:], shape(stack)[-2:], strict=False))
+        return weights.get(stack) if is_whole else None
+    return weights.get(matrix.node)
+
+
 def _forward(node: fx.Node, weights: dict[fx.Node, Input]) -> Linear:
     left, right = operands(node)
 
-    def likeness(matrix: Matrix) -> tuple[bool, bool]:
-        return matrix.node in weights, origin(matrix.node).op == "placeholder"
+    def likeness(matrix: Matrix) -> tuple[bool, bool, bool]:
+        return matrix.node in weights, bool(_parameter(matrix, weights)), origin(matrix.node).op == "placeholder"
 
     swapped = likeness(left) > likeness(right)
     x, w = (right, left) if swapped else (left, right)
-    parameter = weights.get(w.node)
+    parameter = _parameter(w, weights)
     name = module_name(node)
     if parameter and (not name or parameter.name.startswith(name + ".")):
         # One module may hold several weights, so the parameter is the better name, unless it is the usual one.
@@ -142,12 +154,14 @@ def _backward(node: fx.Node, linear: Linear) -> Matmul | None:
     return None
 
 
-def match(graph: fx.Graph, weights: dict[fx.Node, Input]) -> tuple[list[Linear], list[fx.Node]]:
+def match(
+    graph: fx.Graph, weights: dict[fx.Node, Input], targets: Collection[object] = MATMULS
+) -> tuple[list[Linear], list[fx.Node]]:
     """The graph's linears, and the backward matmuls that belong to none."""
     linears, strays = [], []
     by_sequence: dict[object, list[Linear]] = defaultdict(list)
     for node in graph.nodes:
-        if node.target not in MATMULS or not isinstance(value(node), torch.Tensor):
+        if node.target not in targets or not isinstance(value(node), torch.Tensor):
             continue
         siblings = by_sequence[node.meta.get("seq_nr")]
         if not is_backward(node):
