@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import importlib.metadata
+import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fp8_inductor.reporting import report
     from fp8_inductor.stored import quantize_weights
+    from fp8_inductor.tools.auditing import audit
+    from fp8_inductor.tools.explanation import explain
 
-__all__ = ["quantize_weights", "report"]
+__all__ = ["audit", "explain", "quantize_weights", "report"]
 
 # Loaded at first use, since importing torch's compiler takes seconds and the command line's help should not.
-_HOMES = {"quantize_weights": "stored", "report": "reporting"}
+_HOMES = {
+    "audit": "tools.auditing",
+    "explain": "tools.explanation",
+    "quantize_weights": "stored",
+    "report": "reporting",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -22,6 +31,7 @@ def __getattr__(name: str) -> Any:
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
+@functools.cache
 def _register() -> None:
     """An installed package is found by its entry point, and Dynamo refuses a second registration."""
     if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="fp8"):
@@ -31,4 +41,10 @@ def _register() -> None:
         register_backend(backend, name="fp8")
 
 
-_register()
+def _is_command() -> bool:
+    """Whether this import is `python -m fp8_inductor`, which registers the backend when it has read its arguments."""
+    return sys.argv[:1] == ["-m"] and sys.orig_argv[-len(sys.argv)].removeprefix("-m") == __name__
+
+
+if not _is_command():
+    _register()

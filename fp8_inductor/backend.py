@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from fp8_inductor import cache, reporting
-from fp8_inductor.internals import RestartAnalysis, SkipFrame, compile_fx, reset_cudagraph_trees
+from fp8_inductor import cache, debugging, reporting
+from fp8_inductor.diff.watch import Watcher
+from fp8_inductor.internals import RestartAnalysis, SkipFrame, compile_fx, functorch_config, reset_cudagraph_trees
 from fp8_inductor.kernels.targets import detect
 from fp8_inductor.options import Options, parse
 from fp8_inductor.passes.inputs import describe_inputs
@@ -21,7 +22,7 @@ from fp8_inductor.passes.records import GraphRecord
 log = logging.getLogger("fp8_inductor")
 
 
-def _check_devices(module: fx.GraphModule, record: GraphRecord) -> None:
+def check_devices(module: fx.GraphModule, record: GraphRecord) -> None:
     examples = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
     tensors = [example for example in examples if isinstance(example, torch.Tensor) and example.dim() >= 2]
     cards = [detect(device) for device in {tensor.device for tensor in tensors if tensor.is_cuda}]
@@ -34,7 +35,8 @@ def _check_devices(module: fx.GraphModule, record: GraphRecord) -> None:
             )
         elif any(isinstance(tensor, torch.nn.Parameter) for tensor in on_cpu):
             record.faults.append(
-                f"Part of this model is on the CPU, and stays in high precision. FP8 needs a GPU: move it to the {card.name}."
+                "Part of this model is on the CPU, and stays in high precision. "
+                f"FP8 needs a GPU: move it to the {card.name}."
             )
     if on_cpu and not cards:
         record.notices.append("On the CPU, FP8 is emulated: the numerics are a GPU's, and it is slower than fp32.")
@@ -58,12 +60,16 @@ class Backend:
     ) -> Callable[..., Any]:
         ours, inductor = parse(mode, options)
         self._used_cudagraphs |= bool(inductor.get("triton.cudagraphs"))
-        pipeline = Pipeline(ours, describe_inputs(module))
+        outlet = debugging.Outlet(ours)
+        pipeline = (Watcher if outlet.is_open else Pipeline)(ours, describe_inputs(module))
         key, record = cache.key(module, pipeline.inputs, ours, inductor), pipeline.record
-        _check_devices(module, record)
+        check_devices(module, record)
         self._announce(record, ours)
         try:
-            compiled = compile_fx(module, example_inputs, config_patches={**inductor, **pipeline.hooks(key, inductor)})
+            # A hit in AOTAutograd's cache would skip the passes, and leave no diff. Generated code is still cached.
+            with functorch_config.patch({"enable_autograd_cache": False} if outlet.is_open else {}):
+                patches = {**inductor, **pipeline.hooks(key, inductor)}
+                compiled = compile_fx(module, example_inputs, config_patches=patches)
         except (RestartAnalysis, SkipFrame):
             raise
         except Exception as error:
@@ -79,7 +85,9 @@ class Backend:
                 record = cache.load(key) or _without_report(record)
         reporting.compiled[key] = record
         self._announce(record, ours)
-        log.info("%s", reporting.Report([record]))
+        log.info("%s", reporting.Report([record], first=list(reporting.compiled).index(key)))
+        if isinstance(pipeline, Watcher):
+            outlet.publish(key, pipeline.history)
         return compiled
 
     def _announce(self, record: GraphRecord, options: Options) -> None:
@@ -92,7 +100,8 @@ class Backend:
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""
-        reporting.compiled.clear()
+        reporting.reset()
+        debugging.histories.clear()
         self._said.clear()
         if self._used_cudagraphs:
             reset_cudagraph_trees()

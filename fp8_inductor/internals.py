@@ -3,6 +3,8 @@
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import register_backend
 from torch._dynamo.exc import RestartAnalysis, SkipFrame
+from torch._dynamo.utils import counters
+from torch._functorch import config as functorch_config
 from torch._guards import detect_fake_mode
 from torch._inductor import config as inductor_config
 from torch._inductor import list_mode_options
@@ -22,8 +24,10 @@ __all__ = [
     "SkipFrame",
     "cache_dir",
     "compile_fx",
+    "counters",
     "detect_fake_mode",
     "enable_python_dispatcher",
+    "functorch_config",
     "inductor_config",
     "list_mode_options",
     "register_backend",

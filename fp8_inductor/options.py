@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, NoReturn
 
 from fp8_inductor.internals import inductor_config, list_mode_options
@@ -37,6 +37,7 @@ class Options:
     kernels: str = "auto"
     recompute: bool = True
     tuning_table: str | None = None
+    debug: bool | str | None = field(default=None, repr=False)  # no part of a cache key; None asks the environment
 
     @property
     def patterns(self) -> list[tuple[str, str]]:
@@ -107,6 +108,12 @@ def _table(key: str, value: Any) -> str | None:
     return os.fspath(value)
 
 
+def _debug(key: str, value: Any) -> bool | str:
+    if not isinstance(value, bool | str | os.PathLike) or value == "":
+        raise ValueError(f"{key} must be True, False or the path of a folder, not {value!r}.")
+    return value if isinstance(value, bool) else os.fspath(value)
+
+
 _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "scaling": _one_of("auto", "rowwise", "tensorwise", "proven"),
     "pow2_scales": _one_of("auto", True, False),
@@ -124,6 +131,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "kernels": _one_of("auto", "inductor"),
     "recompute": _one_of(True, False),
     "tuning_table": _table,
+    "debug": _debug,
 }
 
 
@@ -144,7 +152,7 @@ def parse(mode: str | None = None, options: Mapping[str, Any] | None = None) -> 
         _refuse("Unknown mode", mode, modes)
     ours, inductor = {}, dict(modes[mode])
     known = inductor_config.get_config_copy() if given else {}
-    our_keys = [PREFIX + field.name for field in fields(Options)]
+    our_keys = [PREFIX + each.name for each in fields(Options)]
     for key, value in given.items():
         name = str(key).replace("-", "_")
         if name in our_keys:

@@ -14,11 +14,11 @@ from fp8_inductor.kernels.targets import Target, detect
 from fp8_inductor.kernels.tuning import Picker
 from fp8_inductor.names import matches
 from fp8_inductor.options import Options
-from fp8_inductor.passes import records
+from fp8_inductor.passes import grouped, records
 from fp8_inductor.passes.builder import value
 from fp8_inductor.passes.fuse import fuse
 from fp8_inductor.passes.inputs import Input, find_weights, locate_inputs
-from fp8_inductor.passes.match import MATMULS, Linear, match
+from fp8_inductor.passes.match import GROUPED, MATMULS, Linear, match
 from fp8_inductor.passes.plan import Decision, Planner
 from fp8_inductor.passes.rewrite import rewrite
 
@@ -47,7 +47,7 @@ class Hook(CustomGraphPass):
         return str, (self._key,)  # where the config is pickled, as for a cache key, the key stands for the pass
 
 
-def _is_subgraph(graph: fx.Graph) -> bool:
+def is_subgraph(graph: fx.Graph) -> bool:
     return not any("desc" in node.meta for node in graph.find_nodes(op="placeholder"))
 
 
@@ -77,6 +77,28 @@ class Pipeline:
     def convert_linears(self, graph: fx.Graph) -> None:
         self.ran = True
         self._convert(graph, last=False)
+        self.convert_grouped(graph)
+
+    def convert_grouped(self, graph: fx.Graph) -> None:
+        nodes = graph.find_nodes(op="call_function", target=GROUPED)
+        if not nodes:
+            return
+        try:
+            if is_subgraph(graph):
+                self._leave(nodes, "it is inside a higher-order op, such as cond")
+                return
+            weights = find_weights(graph, locate_inputs(graph, self.inputs))
+            decisions = grouped.plan(graph, weights, self.options, bool(inductor_config.triton.cudagraphs))
+            rows = grouped.describe(graph, decisions)
+            self._note_patterns([decision.linear for decision in decisions])
+            self.apply(graph, decisions)
+            self.record.matmuls += rows
+        except Exception as error:
+            if self.options.strict:
+                raise
+            log.debug("The pass for grouped matmuls failed", exc_info=True)
+            self.record.faults.append(f"Grouped matmuls run without FP8, because their pass failed: {error!r}")
+            self._leave(nodes, f"the passes failed: {error!r}")
 
     def convert_batched(self, graph: fx.Graph) -> None:
         """By now Inductor has had its chance to turn batched matmuls into fused attention."""
@@ -88,7 +110,8 @@ class Pipeline:
 
     def apply(self, graph: fx.Graph, decisions: list[Decision]) -> None:
         """The one step that changes the joint graph. Tools that watch the passes override it."""
-        rewrite(graph, decisions)
+        is_grouped = any(isinstance(decision.linear, grouped.Experts) for decision in decisions)
+        (grouped.rewrite if is_grouped else rewrite)(graph, decisions)
 
     def _convert(self, graph: fx.Graph, last: bool) -> None:
         matmuls = [node for node in graph.nodes if node.target in MATMULS]
@@ -96,7 +119,7 @@ class Pipeline:
         if not (waiting if last else matmuls):
             return
         try:
-            if _is_subgraph(graph):
+            if is_subgraph(graph):
                 self._leave(waiting if last else matmuls, "it is inside a higher-order op, such as cond")
             else:
                 self._plan_and_apply(graph, last)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import fx
 
 from fp8_inductor.kernels.tuning import Picker
@@ -19,10 +22,16 @@ from fp8_inductor.passes.scales import epilogue_matmuls
 
 _OPERANDS = {"forward": ("input", "weight"), "dgrad": ("grad_output", "weight"), "wgrad": ("grad_output", "input")}
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
+_NOT_THE_USERS = (
+    f"{Path(torch.__file__).parent}{os.sep}",
+    f"{Path(__file__).parents[1]}{os.sep}",
+    "<eval_with_key",
+    "<frozen",
+)
 _OPAQUE = {
     "scaled_dot_product": "fused attention",
     "flex_attention": "fused attention",
-    "grouped_mm": "grouped matmul: not converted",
+    "grouped_mm_": "grouped matmul: only torch's own, on bf16 weights, is converted",
     "convolution": "convolution",
 }
 
@@ -52,6 +61,7 @@ class MatmulRecord:
     flops: int = 0  # at the example's sizes
     kernel: str | None = None
     swizzle: int | None = None
+    kernel_shape: list[int] | None = None  # M, N and K at the example's sizes, the way round that the kernel has them
     fast_accum: bool | None = None
     kept_bytes: int | None = None  # of the input, for the weight gradient
     estimated_gain: float | None = None
@@ -89,9 +99,14 @@ def _size(size: Size) -> int | str:
     return size if isinstance(size, int) else int(size) if size.node.expr.is_number else str(size)
 
 
+def is_users(filename: str) -> bool:
+    """Whether a frame's file is outside torch, this package and generated code."""
+    return not filename.startswith(_NOT_THE_USERS)
+
+
 def source_line(node: fx.Node) -> str:
-    """The innermost frame outside torch itself."""
-    frames = [frame for frame in _FRAME.findall(node.meta.get("stack_trace") or "") if "/torch/" not in frame[0]]
+    """The innermost frame of the user's."""
+    frames = [frame for frame in _FRAME.findall(node.meta.get("stack_trace") or "") if is_users(frame[0])]
     return ":".join(frames[-1]) if frames else ""
 
 
@@ -139,13 +154,14 @@ def _describe(decision: Decision, matmul: Matmul, picker: Picker, writes_fp8: bo
         return record
     record.operands = [_operand(decision, matmul, name) for name in _OPERANDS[matmul.role]]
     record.fast_accum = decision.fast[matmul.role]
+    rows, columns, inner = (hint(size) or 0 for size in sizes)
+    example = (columns, rows, inner) if matmul.swapped else (rows, columns, inner)
+    record.kernel_shape = list(example)
     if decision.target is None:
         record.kernel = "emulated"
     elif writes_fp8:
         record.kernel = "triton, writes FP8"
     else:
-        rows, columns, inner = (hint(size) or 0 for size in sizes)
-        example = (columns, rows, inner) if matmul.swapped else (rows, columns, inner)
         tile = picker.pick(example, decision.target, fast=record.fast_accum, batched=linear.is_batched)
         record.kernel, record.swizzle = (str(tile), tile.swizzle) if tile else ("library", None)
     return record

@@ -1,0 +1,208 @@
+"""What each command does."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fp8_inductor.cli import printing, settings
+from fp8_inductor.cli.errors import Failure, check_writable, failing_as
+from fp8_inductor.cli.models import DTYPES, Source, device
+from fp8_inductor.cli.request import Request
+from fp8_inductor.diff import text
+from fp8_inductor.diff.changes import PASSES, Change, changes
+from fp8_inductor.diff.folding import folded
+from fp8_inductor.diff.page import as_data, page
+from fp8_inductor.kernels import sweep
+from fp8_inductor.kernels.targets import detect
+from fp8_inductor.kernels.tuning import write_table
+from fp8_inductor.options import parse
+from fp8_inductor.tools import auditing
+from fp8_inductor.tools.explanation import Explanation
+from fp8_inductor.tools.replica import Call
+from fp8_inductor.tools.tracing import Trace, trace
+
+_SMALL_MODEL = 2 << 30  # bytes of weights that may be made without asking
+_OTHER_KERNELS = (
+    "These are the backend's own kernels, for {card}. Inductor writes the rest when it compiles on the GPU: "
+    "TORCH_LOGS=output_code prints them there."
+)
+
+
+def _checked(options: dict[str, Any]) -> dict[str, Any]:
+    try:
+        parse(None, options)
+    except ValueError as error:
+        raise Failure(str(error)) from error
+    return options
+
+
+def _options(request: Request) -> dict[str, Any]:
+    return _checked(
+        settings.read(request.settings) | ({"fp8.target": request.target.lower()} if request.target else {})
+    )
+
+
+@contextlib.contextmanager
+def _running(request: Request, call: Call) -> Iterator[None]:
+    kinds = {device() if tensor.is_meta else tensor.device.type for tensor in call.tensors()}
+    where = "cuda" if "cuda" in kinds else "cpu"
+    autocast = torch.autocast(where, DTYPES[request.autocast]) if request.autocast else contextlib.nullcontext()
+    with failing_as("The model failed"), autocast:
+        yield
+
+
+def _traces(request: Request, option_sets: Sequence[Mapping[str, Any]], depth: str) -> list[Trace]:
+    def each(call: Call) -> list[Trace]:
+        with _running(request, call):
+            return [trace(call, options, request.train, depth, device()) for options in option_sets]
+
+    with printing.working("Tracing"):
+        source = Source(request)
+        call = source.build(real=request.weights)
+        traces = each(call)
+        if not traces[0].complete:
+            if source.is_factory and sum(tensor.nbytes for tensor in call.tensors()) <= _SMALL_MODEL:
+                traces = each(source.build(real=True))
+            else:
+                traces[0].notes.append("Pass --weights to load the weights and run the model.")
+    return traces
+
+
+def explain(request: Request, required: Sequence[str], fold: bool) -> int:
+    explanation = Explanation(_traces(request, [_options(request)], "plan")[0])
+    if request.as_json:
+        printing.as_json(explanation.to_dict())
+    else:
+        printing.table(explanation.table(fold))
+        printing.plain(["", *explanation.closing()])
+    problems = [f"--require {glob!r} fails: {problem}." for glob in required for problem in explanation.unmet(glob)]
+    printing.plain(problems, stderr=True)
+    return 1 if problems else 0
+
+
+def _kernels(found: Sequence[Change]) -> list[dict[str, Any]]:
+    """Each source once, with the modules that launch it."""
+    users: dict[str, list[str]] = {}
+    for change in found:
+        for row in (row for hunk in change.hunks for row in hunk.rows):
+            for source in row.after.code if row.after else ():
+                users.setdefault(source, []).extend(change.modules)
+    return [{"modules": folded(modules), "source": source} for source, modules in users.items()]
+
+
+def _sides(options: Mapping[str, Any], against: Mapping[str, Any]) -> tuple[str, str]:
+    def spelt(held: Mapping[str, Any]) -> str:
+        return ", ".join(f"{key}={held[key]}" if key in held else f"default {key}" for key in against)
+
+    return (spelt(against), spelt(options)) if against else ("before", "after")
+
+
+def diff(
+    request: Request,
+    against: Sequence[str],
+    modules: Sequence[str],
+    passes: Sequence[str],
+    code: bool,
+    html: Path | None,
+    side_by_side: bool,
+    context: int,
+    fold: bool,
+) -> None:
+    options, others = _options(request), settings.read(against, "--against")
+    option_sets = [options, *([_checked(options | others)] if others else [])]
+    if html:
+        check_writable(html)
+    passes = passes or (PASSES if code and html else PASSES[:-1])
+    seen, *theirs = _traces(request, option_sets, "kernels" if code or "fuse" in passes else "graphs")
+    if theirs and len(theirs[0].histories) != len(seen.histories):
+        raise Failure("The model gave different graphs each time that it was traced, so they cannot be compared.")
+    found = changes(seen.histories, theirs[0].histories if theirs else None, modules=modules, passes=passes, fold=fold)
+    for glob in modules:
+        if not changes(seen.histories, modules=[glob]):
+            raise Failure(
+                f"--module {glob!r} matches no module of a graph that has matmuls. `explain` lists the linears."
+            )
+    kernels = _kernels(changes(seen.histories, modules=modules, passes=["fuse"], fold=False)) if code else []
+    notes, sides = Explanation(seen).closing(), _sides(options, others)
+    if code:
+        card = options.get("fp8.target", "this GPU" if device() == "cuda" else "h100")
+        notes.append(
+            _OTHER_KERNELS.format(card=card) if kernels else "The backend generates no kernel of its own here."
+        )
+    if html:
+        with failing_as(f"Cannot write {html}"):
+            html.write_text(page(found, request.model, notes, sides), encoding="utf-8")
+    changed = [change for change in found if change.changed]
+    if request.as_json:
+        printing.as_json({"sides": sides, "changes": as_data(changed), "kernels": kernels, "notes": notes})
+    elif html:
+        printing.plain([*notes, f"Wrote {html}"])
+    else:
+        printing.styled(
+            [("removed", f"--- {sides[0]}"), ("added", f"+++ {sides[1]}")] if changed else [("", "No changes.")]
+        )
+        if side_by_side:
+            printing.side_by_side(changed, context)
+        else:
+            printing.styled(text.unified(changed, context))
+        for kernel in kernels:
+            printing.styled([("title", f"# Launched for {kernel['modules']}")])
+            printing.code(kernel["source"])
+        printing.plain([*text.left_alone(found), *notes])
+
+
+def audit(request: Request, top: int) -> None:
+    options = _options(request)
+    with printing.working("Auditing"):
+        source = Source(request, auditing=True)
+        call = source.build(real=True)
+        with _running(request, call):
+            result = auditing.audit(call.model, call.args, call.kwargs, options=options, train=request.train)
+    printing.plain(source.notes, stderr=True)
+    if request.as_json:
+        printing.as_json(result.to_dict())
+        return
+    for section in result.sections(top or None):
+        if isinstance(section, str):
+            printing.plain([section])
+        else:
+            printing.table(section)
+
+
+def _hopper() -> str:
+    card = detect(torch.device("cuda")) if torch.cuda.is_available() else None
+    if card is None or not card.is_hopper:
+        found = f"This one is {card.name}" if card else "PyTorch sees no GPU here"
+        raise Failure(f"tune times kernels, so it needs a Hopper GPU, such as an H100 or H200. {found}.")
+    return card.name
+
+
+def tune(request: Request, output: Path) -> None:
+    options = _options(request)
+    check_writable(output)
+    card = _hopper()
+    (seen,) = _traces(request, [options], "plan")
+    rows = [row for record in seen.records for row in record.matmuls if row.fp8 and row.fast_accum and row.batch == 1]
+    shapes = sorted({tuple(row.kernel_shape) for row in rows if row.kernel_shape})
+    if not shapes:
+        raise Failure("There is nothing to tune: no matmul of this model could use the template. `explain` says why.")
+    with printing.working(f"Tuning on {card}", len(shapes)) as advance, failing_as("The sweep failed"):
+        entries = sweep.tune(shapes, advance)
+    with failing_as(f"Cannot write {output}"):
+        write_table(output, card, entries)
+    setting = {"fp8.tuning_table": str(output.resolve())}
+    if request.as_json:
+        printing.as_json({"card": card, "shapes": shapes, "options": setting, "notes": seen.notes})
+        return
+    table = [
+        (" x ".join(map(str, e.shape)), str(e.tile), str(e.tile.swizzle), "library" if e.library else "template")
+        for e in entries
+    ]
+    printing.table([("M x N x K", "best tile", "swizzle", "faster"), *table])
+    printing.plain(["", *seen.notes, f"Wrote {output}. To use it:", f"  options={json.dumps(setting)}"])

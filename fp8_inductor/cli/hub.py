@@ -1,0 +1,119 @@
+"""A transformers model, by its name on the Hugging Face Hub or its folder, with inputs to suit it."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import inspect
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8_inductor.cli import examples
+from fp8_inductor.cli.errors import Failure, failing_as
+from fp8_inductor.cli.request import Request
+from fp8_inductor.tools.replica import Call
+
+
+def _transformers(name: str) -> Any:
+    if importlib.util.find_spec("transformers") is None:
+        raise Failure(
+            f"{name} is not FILE.py:FACTORY or MODULE:FACTORY, so it needs transformers: pip install transformers"
+        )
+    transformers = importlib.import_module("transformers")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def _model_class(transformers: Any, config: Any) -> Any:
+    named = [getattr(transformers, name, None) for name in config.architectures or ()]
+    mappings = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING)
+    found = next(filter(None, [*named, *(each[type(config)] for each in mappings if type(config) in each)]), None)
+    if found is None:
+        raise Failure(f"transformers has no model class for a {config.model_type!r} config. Use FILE.py:FACTORY.")
+    return found
+
+
+def _text(path: Path | None) -> str:
+    if path is None:
+        topics = importlib.import_module("pydoc_data.topics").topics  # English that every Python has
+        return " ".join(" ".join(topics[name] for name in ("execmodel", "objects", "types")).split())
+    data = path.read_bytes()
+    try:
+        return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig").replace(
+            "\r\n", "\n"
+        )
+    except UnicodeDecodeError as error:
+        raise Failure(f"{path} is not UTF-8 text: see byte {error.start}. Save it as UTF-8.") from error
+
+
+def _real_tokens(transformers: Any, request: Request, count: int, notes: list[str]) -> Tensor | None:
+    text = _text(request.text)
+    if not text.strip():
+        raise Failure(f"{request.text} holds no text.")
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(request.model, trust_remote_code=False)
+        tokens = tokenizer(text[: 32 * count], add_special_tokens=False)["input_ids"]
+    except (OSError, ValueError, TypeError):
+        tokens = []
+    if not tokens:  # With no files to read, transformers may also make a tokenizer that knows no words.
+        if request.text:
+            raise Failure(f"{request.model} has no tokenizer, so --text cannot be used.")
+        notes.append("The model has no tokenizer, so the input is random tokens.")
+        return None
+    if len(tokens) < count:
+        notes.append(f"The text has {len(tokens)} tokens, and was repeated to fill {count}.")
+    return torch.tensor((tokens * -(-count // len(tokens)))[:count])
+
+
+def _inputs(
+    transformers: Any, model: Any, request: Request, sizes: tuple[int, int], real: bool, notes: list[str]
+) -> Any:
+    (batch, seq), config = sizes, model.config
+    accepted = inspect.signature(model.forward).parameters
+    if model.main_input_name == "pixel_values":
+        size = getattr(config, "image_size", 224)
+        height, width = (size, size) if isinstance(size, int) else size
+        notes += ["The input is random pixels."] if real else []
+        return {
+            "pixel_values": torch.randn(batch, getattr(config, "num_channels", 3), height, width, dtype=model.dtype)
+        }
+    if model.main_input_name != "input_ids":
+        raise Failure(
+            f"{request.model} takes {model.main_input_name}, which this command cannot make up. Use FILE.py:FACTORY."
+        )
+    longest = getattr(config.get_text_config(), "max_position_embeddings", None) or seq
+    if request.seq and seq > longest:
+        raise Failure(f"--seq {seq} is more than the {longest} positions that {request.model} has.")
+    shape = (batch, min(seq, longest))
+    tokens = _real_tokens(transformers, request, shape[0] * shape[1], notes) if real else None
+    tokens = torch.randint(config.get_text_config().vocab_size, shape) if tokens is None else tokens.view(shape)
+    inputs: dict[str, Any] = {"input_ids": tokens}
+    inputs |= {"decoder_input_ids": tokens.clone()} if config.is_encoder_decoder else {}
+    inputs |= {"use_cache": False} if "use_cache" in accepted else {}
+    predicts_tokens = model.get_output_embeddings() is not None and "labels" in accepted
+    return inputs | ({"labels": tokens.clone()} if request.train and predicts_tokens else {})
+
+
+def load(request: Request, sizes: tuple[int, int], dtype: torch.dtype, real: bool, notes: list[str]) -> Call:
+    """Without `real`, only the config is fetched. No code from the Hub is ever run."""
+    transformers = _transformers(request.model)
+    if request.model == examples.LLAMA:
+        if real:
+            raise Failure(f"{examples.LLAMA} has sizes and no weights. Try example-transformer.")
+        config = transformers.LlamaConfig(**examples.LLAMA3_8B)
+    else:
+        known = ", ".join([*examples.PLAIN, examples.LLAMA])
+        with failing_as(f"{request.model} is no factory, example ({known}) or transformers model that can be read"):
+            config = transformers.AutoConfig.from_pretrained(request.model, trust_remote_code=False)
+    kind = _model_class(transformers, config)
+    with failing_as(f"Cannot load {request.model}"):
+        if real:
+            model = kind.from_pretrained(request.model, dtype=dtype)
+        else:
+            with torch.device("meta"):
+                model = kind._from_config(config, dtype=dtype)
+    return Call(model.train(request.train), (), _inputs(transformers, model, request, sizes, real, notes))

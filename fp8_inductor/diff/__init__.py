@@ -1,0 +1,1 @@
+"""What the passes changed in a graph: snapshots, their differences, and those as text or as a page."""

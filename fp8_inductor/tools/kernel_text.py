@@ -1,0 +1,72 @@
+"""Runs the fuse pass for a GPU that need not be there, and has each of our kernels write its source."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from fp8_inductor.diff.snapshot import CODE
+from fp8_inductor.diff.watch import Watcher
+from fp8_inductor.kernels.program import Choice, Extent, Layout
+from fp8_inductor.kernels.targets import TARGETS, Target
+from fp8_inductor.passes.builder import value
+from fp8_inductor.passes.fuse import fuse
+from fp8_inductor.passes.plan import target_for
+from fp8_inductor.passes.translate import extent
+
+
+class _Scribe:
+    """A host whose tensors are only layouts, and whose launches only note the source."""
+
+    tune = False
+
+    def __init__(self, target: Target) -> None:
+        self.multiprocessors = target.multiprocessors
+        self.sources: list[str] = []
+
+    def layout(self, tensor: Layout) -> Layout:
+        return tensor
+
+    def empty(self, shape: Sequence[Extent], dtype: torch.dtype) -> Layout:
+        strides: list[Extent] = [1]
+        for size in reversed(shape[1:]):
+            strides.insert(0, strides[0] * size)
+        return Layout(tuple(shape), tuple(strides[: len(shape)]), True)
+
+    def total(self, partials: Layout, shape: Sequence[Extent], dtype: torch.dtype) -> Layout:
+        return self.empty(shape, dtype)
+
+    def launch(self, source: str, arguments: dict[str, Any], choices: Sequence[Choice]) -> None:
+        self.sources.append(source)
+
+
+def _layout(tensor: torch.Tensor) -> Layout:
+    start = extent(tensor.storage_offset()) * tensor.itemsize
+    return Layout(tuple(map(extent, tensor.shape)), tuple(map(extent, tensor.stride())), start % 16 == 0)
+
+
+def fuse_and_watch(
+    watcher: Watcher, module: fx.GraphModule, _: Sequence[Any], is_backward: bool = False, **__: Any
+) -> Callable[..., Any]:
+    """Stands in for Inductor's compile of a forward or backward graph."""
+    options, graph = watcher.options, module.graph
+
+    def card(device: torch.device) -> Target:
+        return target_for(device, options) or TARGETS["h100"]
+
+    with watcher.watching("fuse", graph, "backward" if is_backward else "forward"):
+        fuse(graph, card, watcher.picker, own_kernels=options.kernels == "auto")
+        for node in graph.nodes:
+            if hasattr(node.target, "kernel"):
+                scribe = _Scribe(card(value(node)[0].device))
+                node.target.kernel([_layout(value(source)) for source in node.args], scribe)
+                node.meta[CODE] = scribe.sources
+
+    def never_run(args: list[Any]) -> Any:
+        raise AssertionError("only the text of this graph's kernels was asked for")
+
+    never_run._boxed_call = True  # type: ignore[attr-defined]
+    return never_run
