@@ -12,7 +12,7 @@ from fp8_inductor.names import is_adapter_name, is_head_name
 from fp8_inductor.passes.builder import value
 from fp8_inductor.passes.inputs import Input
 from fp8_inductor.passes.match import GROUPED, MATMULS, Linear
-from fp8_inductor.passes.nodes import aten, first_input, hint, is_backward, origin, same, shape
+from fp8_inductor.passes.nodes import aten, depends_on_data, first_input, hint, is_backward, origin, same, shape
 from fp8_inductor.passes.producers import producer
 
 _HALF = (torch.bfloat16, torch.float16)
@@ -28,8 +28,8 @@ def obstacle(linear: Linear) -> str:
     dtype = value(linear.node).dtype
     if dtype not in (*_HALF, torch.float32):
         return f"its dtype is {dtype}"
-    if hint(tokens * linear.batch) is None:
-        return "the number of tokens depends on data, and may be zero"
+    if depends_on_data(linear.batch) or (linear.is_batched and depends_on_data(tokens)):
+        return "the size of its batch depends on data, and may be zero"
     if hint(tokens * outputs * inputs * linear.batch) == 0:
         return "it is empty"
     for name, size in (("input", inputs), ("output", outputs)):

@@ -17,6 +17,7 @@ CONVERT = torch.ops.prims.convert_element_type.default
 RESHAPES = frozenset({aten.view.default, aten.reshape.default, aten._unsafe_view.default})
 ALIASES = frozenset({aten.alias.default, aten.detach.default})
 _SPLITS = frozenset({aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int})
+_ASSUMED_SIZE = 1024
 
 Size = Any  # an int or a SymInt
 
@@ -39,9 +40,18 @@ def same(a: Size, b: Size) -> bool:
     return bool(statically_known_true(a == b))
 
 
-def hint(size: Size) -> int | None:
-    """The size in the example inputs, or None if it depends on data."""
-    return size if isinstance(size, int) else size.node.hint
+def depends_on_data(size: Size) -> bool:
+    return not isinstance(size, int) and size.node.hint is None
+
+
+def hint(size: Size) -> int:
+    """The size in the example inputs. One that depends on data is taken to be large, as far as its range allows."""
+    if not depends_on_data(size):
+        return size if isinstance(size, int) else int(size.node.hint)
+    known, expression = size.node.shape_env.backed_var_to_val, size.node.expr
+    ranges = size.node.shape_env.var_to_range
+    guesses = {s: known[s] if s in known else min(ranges[s].upper, _ASSUMED_SIZE) for s in expression.free_symbols}
+    return int(expression.subs(guesses))
 
 
 def is_view(node: fx.Node) -> bool:

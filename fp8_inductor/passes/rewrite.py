@@ -21,11 +21,11 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from fp8_inductor.internals import stable_topological_sort
 from fp8_inductor.kernels import ops
-from fp8_inductor.kernels.twins import E4M3
+from fp8_inductor.kernels.twins import ALIGNMENT, E4M3
 from fp8_inductor.passes.builder import Builder, value
 from fp8_inductor.passes.casts import Caster, Operand, as_stored, swap
 from fp8_inductor.passes.match import MATMULS, Linear, Matmul, Matrix
-from fp8_inductor.passes.nodes import aten, first_input, identity, is_backward, is_copy, same, shape
+from fp8_inductor.passes.nodes import aten, depends_on_data, first_input, identity, is_backward, is_copy, same, shape
 from fp8_inductor.passes.plan import Decision, stored_weight
 
 
@@ -48,10 +48,14 @@ def _view(build: Builder, node: fx.Node, sizes: Sequence[int | fx.Node]) -> fx.N
 
 def _tokens(build: Builder, linear: Linear, matrix: Matrix) -> Matrix:
     """An input or a gradient. A batch that shares one weight is folded into the rows."""
-    if len(shape(matrix.node)) == 2 or linear.is_batched:
+    padded = depends_on_data(linear.sizes[0])
+    if linear.is_batched or (len(shape(matrix.node)) == 2 and not padded):
         return matrix
     node = swap(build, matrix.node) if matrix.transposed else matrix.node
-    return Matrix(_view(build, node, [-1, int(matrix.columns)]))
+    if len(shape(node)) == 3:
+        node = _view(build, node, [-1, int(matrix.columns)])
+    # A count that depends on data may be 0 or 1 at run time. With rows of zeros added, no kernel ever sees those.
+    return Matrix(build(aten.constant_pad_nd.default, node, [0, 0, 0, ALIGNMENT]) if padded else node)
 
 
 def _weight(build: Builder, linear: Linear) -> Matrix:
@@ -150,7 +154,8 @@ class _Rewrite:
         node, build = matmul.node, Builder(matmul.node, f"{matmul.role} matmul")
         folded = len(shape(node)) == 3 and not decision.linear.is_batched
         # Folded rows must stay rows. Otherwise the result comes out the way round that the graph expects.
-        unswap = matmul.swapped and folded and not same(shape(node)[0], 1)
+        padded = depends_on_data(decision.linear.sizes[0]) and matmul.role != "wgrad"
+        unswap = matmul.swapped and (padded or (folded and not same(shape(node)[0], 1)))
         if matmul.swapped and not unswap:
             first, second = second, first
         bias = first_input(node) if MATMULS[node.target] else None
@@ -159,6 +164,8 @@ class _Rewrite:
         inside = inside and bias is not None and same(shape(bias)[0], shape(node)[-1])
         args = (first.data, first.scale, second.data, second.scale, bias if inside else None)
         result = build(ops.scaled_mm, *args, value(node).dtype, decision.fast[matmul.role])
+        if padded:
+            result = build(aten.slice.Tensor, result, 0, 0, -ALIGNMENT)
         if folded:
             batch = _sizes(build, decision.linear.input.node)[0]
             result = build(aten.view.default, result, [batch, -1, _sizes(build, result)[-1]])

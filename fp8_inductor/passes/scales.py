@@ -17,7 +17,7 @@ from fp8_inductor.passes.match import MATMULS, Linear, Matrix, operands
 from fp8_inductor.passes.nodes import (
     ALIASES,
     RESHAPES,
-    hint,
+    depends_on_data,
     identity,
     is_backward,
     is_pointwise,
@@ -87,12 +87,14 @@ class Scales:
         return bounds[-1] if bounds else None
 
     def _proof(self, linear: Linear, matrix: Matrix) -> Bound | None:
+        if depends_on_data(matrix.rows):
+            return None  # its rows get padded, and a bound's would not
         if matrix.transposed or (len(shape(matrix.node)) == 3 and not linear.is_batched):
             return None
         if self._options.scaling == "auto":
             # Elsewhere the producer holds whole rows, and measuring them costs no pass over memory.
             matmuls = epilogue_matmuls(matrix.node)
-            if not matmuls or not all(matmul in self._fusable for matmul in matmuls) or not hint(matrix.rows):
+            if not matmuls or not all(matmul in self._fusable for matmul in matmuls):
                 return None
         elif self._options.scaling != "proven":
             return None
