@@ -24,9 +24,9 @@ FEWEST_STEPS, MOST_STEPS = 10, 50
 def kind_of(kernel: str) -> str:
     """Sort a kernel by its name. Casts that Inductor generates, torchao's among them, count as "other"."""
     name = kernel.lower()
-    if name.startswith(("fp8_mm", "triton_tem")):
+    if name.startswith(("fp8_mm", "fp8_stream", "triton_tem")):
         return "matmul"
-    if name.startswith(("fp8_rows", "fp8_tiles", "fp8_align")):
+    if name.startswith("fp8_"):
         return "fp8_overhead"
     # Inductor names its kernels after the ops around them, and cuDNN also runs convolutions.
     if name.startswith("triton_") or any(word in name for word in ("nchw", "nhwc", "convolve")):

@@ -80,8 +80,12 @@ def _inputs(a: Any, a_scale: Any, b: Any, b_scale: Any, bias: Any, for_library: 
     return list(realize_inputs(*tensors, *([] if bias is None else [dense(bias)])))
 
 
+def _has_aligned_rows(b: Any) -> bool:
+    return bool(V.graph.sizevars.statically_known_multiple_of(b.get_size()[0], twins.ALIGNMENT))
+
+
 def _library_takes(b: Any, rowwise: bool, bias: Any, dtype: torch.dtype) -> bool:
-    if len(b.get_size()) == 3 or (rowwise and b.get_dtype() == twins.E5M2):
+    if len(b.get_size()) == 3 or (rowwise and b.get_dtype() == twins.E5M2) or not _has_aligned_rows(b):
         return False
     return bias is None or (dtype != torch.float32 and bias.get_dtype() == dtype)
 

@@ -46,6 +46,7 @@ def _fake_scaled_mm(a: torch.Tensor, a_scale: Any, b: torch.Tensor, b_scale: Any
 
 scale_for = _define(twins.scale_for, "(Tensor bound, ScalarType dtype, bool pow2) -> Tensor")
 guard = _define(twins.guard, "(Tensor proven, Tensor measured) -> Tensor")
+common_scale = _define(twins.common_scale, "(Tensor scales, int length) -> Tensor")
 cast = _define(twins.cast, "(Tensor x, Tensor scale, ScalarType dtype) -> Tensor", _fake_cast)
 rescale = _define(twins.rescale, "(Tensor q, Tensor factor) -> Tensor", lambda q, factor: q.new_empty(q.shape))
 transpose = _define(twins.transpose, "(Tensor q) -> Tensor", _fake_transpose)

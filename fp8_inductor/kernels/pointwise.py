@@ -63,6 +63,7 @@ FORMULAS = {
     "copy": "{0}",
     "approximate_tanh": "approximate_tanh({0})",
     "invert": "tl.div_rn(tl.full((), 1.0, tl.float32), {0})",
+    "exact_div": "tl.div_rn({0}, {1})",
     "guard": f"tl.where(({{1}} <= {{0}}) & ({{1}} * {twins.SLACK_BUDGET} >= {{0}}), {{0}}, {{1}})",
     # The hardware's conversion saturates, infinities too. Adding x * 0 makes them NaN first.
     "cast": "({0} * {1} + {0} * 0.0).to({type})",

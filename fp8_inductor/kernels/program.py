@@ -5,6 +5,7 @@ The fuse pass translates a region of the graph into a `Program`. `rowwise`, `til
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -41,6 +42,11 @@ class Value:
     @property
     def is_full(self) -> bool:
         return self.rows and self.columns
+
+    @functools.cached_property
+    def waits(self) -> bool:
+        """Whether it needs the result of a reduction."""
+        return self.op in ("row_sum", "row_max") or any(arg.waits for arg in self.args)
 
 
 def apply(op: str, args: Sequence[Value], dtype: torch.dtype = torch.float32, detail: Any = None) -> Value:

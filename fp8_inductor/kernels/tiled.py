@@ -15,12 +15,12 @@ from fp8_inductor.kernels.writer import Writer, column_mask
 def _tiles(program: Program, host: Host) -> list[tuple[int, int, int]]:
     """Rows, columns and warps: the rule's choice, then others worth timing."""
     read = sum(load.dtype.itemsize for load in program.values("load") if load.is_full)
+    sums = any(output.kind == "column_sum" for output in program.outputs)
     if any(output.kind == "transposed" for output in program.outputs):
-        tiles = [(128, 128, 8), (128, 64, 4), (64, 64, 4)] if read <= 2 else [(128, 64, 8), (64, 64, 4), (64, 128, 8)]
+        tiles = [(128, 128, 4), (128, 64, 4)] if read == 1 else [(128, 64, 4)] if sums else [(64, 64, 4), (128, 64, 4)]
     else:
         tiles = [(32, 128, 4), (16, 256, 4), (64, 128, 8)]
     # The number of partial sums follows from the tile's height, so that cannot vary.
-    sums = any(output.kind == "column_sum" for output in program.outputs)
     return [tile for tile in tiles if not sums or tile[0] == tiles[0][0]] if host.tune else tiles[:1]
 
 

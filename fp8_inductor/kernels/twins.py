@@ -42,6 +42,11 @@ def guard(proven: Tensor, measured: Tensor) -> Tensor:
     return torch.where((measured <= proven) & (measured * SLACK_BUDGET >= proven), proven, measured)
 
 
+def common_scale(scales: Tensor, length: int) -> Tensor:
+    """The largest of some row scales, once for each of `length` rows."""
+    return scales.amax(-2, keepdim=True).expand(*scales.shape[:-2], length, 1).contiguous()
+
+
 def cast(x: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     """x / scale in FP8. Finite values saturate, and an infinity becomes NaN so that it is not mistaken for one."""
     largest = torch.finfo(dtype).max

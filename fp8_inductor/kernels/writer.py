@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -58,7 +58,9 @@ class Writer:
         self.layouts = [host.layout(tensor) for tensor in inputs]
         self.arguments: dict[str, Any] = {}
         self.lines: list[str] = []
-        self.names: dict[Value, str] = {}
+        self.names: dict[Hashable, str] = {}
+        self.column = "column"
+        self.span: range | None = None  # the columns at hand, where that is known
         self._count = 0
         self.rows = self.extent(program.rows)
         spans = [program.rows * program.width]
@@ -90,11 +92,14 @@ class Writer:
     def place(self, value: Value) -> list[str]:
         return self.lines
 
+    def key(self, value: Value) -> Hashable:
+        return value
+
     def name(self, value: Value) -> str:
-        if value not in self.names:
+        if self.key(value) not in self.names:
             text = self._text(value)
-            self.names[value] = self.assign(text, self.place(value))
-        return self.names[value]
+            self.names[self.key(value)] = self.assign(text, self.place(value))
+        return self.names[self.key(value)]
 
     def number(self, value: Value) -> str:
         """The value in fp32."""
@@ -143,9 +148,13 @@ class Writer:
 
     def load(self, value: Value) -> str:
         first, *rest = value.detail
+        for source in value.detail if self.span and rest else ():
+            piece = range(source.start, source.start + self.layouts[source.index].sizes[-1])
+            if self.span and self.span[0] in piece and self.span[-1] in piece:
+                return self._load_source(value, source, False)
         text = self._load_source(value, first, bool(rest))
         for source in rest:
-            text = f"tl.where(column < {source.start}, {text}, {self._load_source(value, source, True)})"
+            text = f"tl.where({self.column} < {source.start}, {text}, {self._load_source(value, source, True)})"
         return text
 
     def _load_source(self, value: Value, source: Source, partial: bool) -> str:
@@ -161,10 +170,10 @@ class Writer:
             masks.append("row_ok")
         if value.columns:
             stride = layout.strides[-2 if source.transposed else -1]
-            column = f"(column - {source.start})" if source.start else "column"
+            column = f"({self.column} - {source.start})" if source.start else self.column
             terms.append(column if stride == 1 else f"{column}.to({self.index_type}) * {self.extent(stride)}")
             end = source.start + layout.sizes[-1]
-            masks.append(f"(column >= {source.start}) & (column < {end})" if partial else "column_ok")
+            masks.append(f"({self.column} >= {source.start}) & ({self.column} < {end})" if partial else "column_ok")
         return f"tl.load({', '.join([' + '.join(terms), *([' & '.join(masks)] if masks else [])])})"
 
     def converted(self, output: Output) -> str:
@@ -174,9 +183,9 @@ class Writer:
     def store(self, output: Output, pointer: str, only: str = "") -> str:
         """The line that stores a value as it is laid out. `only` narrows the mask."""
         offset, mask = {
-            "full": (f" + row * {self.program.width} + column", "row_ok & column_ok"),
+            "full": (f" + row * {self.program.width} + {self.column}", "row_ok & column_ok"),
             "row": (" + row", "row_ok"),
-            "column": (" + column", f"column_ok & ({self.holds_first_row})"),
+            "column": (f" + {self.column}", f"column_ok & ({self.holds_first_row})"),
             "scalar": (" + tl.zeros((1, 1), tl.int32)", "tl.program_id(0) == 0"),
         }[output.kind]
         return f"tl.store({pointer}{offset}, {self.converted(output)}, {mask}{f' & ({only})' if only else ''})"
@@ -217,6 +226,6 @@ class Writer:
         self.host.launch(source, self.arguments, choices)
 
 
-def column_mask(width: int, block: str) -> str:
+def column_mask(width: int, block: str, column: str = "column") -> str:
     """Where the blocks fit exactly, the mask is a constant and costs nothing."""
-    return f"column_ok = (column < {width}) | ({width} % {block} == 0)"
+    return f"column_ok = ({column} < {width}) | ({width} % {block} == 0)"

@@ -20,14 +20,14 @@ from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fp8_inductor.internals import detect_fake_mode, select_decomp_table, stable_topological_sort
-from fp8_inductor.kernels import align, epilogue, matmul, ops, rowwise, streaming, tiled
+from fp8_inductor.kernels import align, common, epilogue, matmul, ops, rowwise, streaming, tiled
 from fp8_inductor.kernels.inductor import InductorHost, as_lowering, dense, in_memory
 from fp8_inductor.kernels.program import Host
 from fp8_inductor.kernels.targets import Target
 from fp8_inductor.kernels.tuning import FEW_TOKENS, Picker, Shape
 from fp8_inductor.passes.builder import value
 from fp8_inductor.passes.nodes import first_input, hint, shape
-from fp8_inductor.passes.regions import SEEDS, Grower, Region
+from fp8_inductor.passes.regions import SEEDS, Grower, Region, result_of
 from fp8_inductor.passes.translate import extent, translate
 
 Kernel = Callable[[Sequence[Any], Host], list[Any]]
@@ -58,7 +58,7 @@ def _kernel_for(region: Region) -> tuple[Kernel, list[fx.Node], list[int]]:
 
 
 def _example(matmul: fx.Node) -> Shape:
-    return hint(shape(matmul)[-2]) or 0, hint(shape(matmul)[-1]) or 0, hint(shape(first_input(matmul))[-1]) or 0
+    return hint(shape(matmul)[-2]), hint(shape(matmul)[-1]), hint(shape(first_input(matmul))[-1])
 
 
 def _is_from_inputs(nodes: Iterable[fx.Node]) -> bool:
@@ -77,7 +77,7 @@ class _Fusion:
 
     def is_fusable(self, node: fx.Node) -> bool:
         usable = self.target.is_hopper and self.picker.backend != "library" and len(shape(node)) == 2
-        return usable and bool(node.args[-1]) and (hint(shape(node)[0]) or 0) > FEW_TOKENS
+        return usable and bool(node.args[-1]) and (hint(shape(node)[0])) > FEW_TOKENS
 
     def _place(self, node: fx.Node) -> None:
         """Gives a node a rank after its inputs', and keeps its users after it."""
@@ -104,8 +104,9 @@ class _Fusion:
                 self._place(new)
 
     def replace(self, region: Region) -> None:
-        self._launch(*_kernel_for(region), region.stored)
-        for node in reversed(region.members):
+        results = [result_of(node, region.frame) for node in region.stored]
+        self._launch(*_kernel_for(region), results)
+        for node in reversed(region.members | dict.fromkeys(results)):
             sources = node.all_input_nodes
             if not node.users:
                 self.graph.erase_node(node)
@@ -132,6 +133,13 @@ class _Fusion:
                 inputs = [a, a_scale, *(arg for node in group for arg in node.args[2:5] if arg is not None)]
                 kernel = functools.partial(streaming.run, tile=tile, dtype=dtype, has_bias=bias is not None)
                 self._launch(kernel, inputs, range(len(inputs)), group)
+
+    def common_scales(self, nodes: Iterable[fx.Node]) -> None:
+        ready = [n for n in nodes if len(shape(n)) == 2 and _is_from_inputs(n.all_input_nodes)]
+        for first in range(0, len(ready), common.MOST_WEIGHTS):
+            group = ready[first : first + common.MOST_WEIGHTS]
+            kernel = functools.partial(common.run, lengths=[shape(node)[0] for node in group])
+            self._launch(kernel, [first_input(node) for node in group], range(len(group)), group)
 
     def regions(self, seeds: Iterable[fx.Node]) -> None:
         grower = Grower(self.rank, self.is_fusable)
@@ -186,6 +194,7 @@ def fuse(
         if own_kernels:
             fusion = _Fusion(graph, target, picker)
             fusion.regions(present(*SEEDS))
+            fusion.common_scales(present(ops.common_scale))
             fusion.stream(present(ops.scaled_mm))
             stable_topological_sort(graph)
             for node in present(ops.align):

@@ -8,10 +8,18 @@ from torch import fx
 
 from fp8_inductor.passes.builder import value
 from fp8_inductor.passes.inputs import Input
-from fp8_inductor.passes.nodes import hint, is_backward, is_copy, is_pointwise, is_tensor, origin, shape
+from fp8_inductor.passes.nodes import first_input, hint, is_backward, is_copy, is_pointwise, is_tensor, origin, shape
 
 _LONGEST_RECIPE = 32
 _MOST_TENSORS_READ = 2  # a gated activation's two; more would cost more time than the memory is worth
+
+
+def _is_from_an_input(node: fx.Node) -> bool:
+    """An activation of one of the graph's inputs. That input takes no more memory, and need not be written."""
+    if not is_pointwise(node) or len(node.all_input_nodes) != 1:
+        return False
+    source = origin(first_input(node))
+    return source.op == "placeholder" and value(source).dtype.itemsize <= value(node).dtype.itemsize
 
 
 class Keeper:
@@ -29,7 +37,7 @@ class Keeper:
 
     def recipe(self, target: fx.Node) -> list[fx.Node] | None:
         """The pointwise nodes that make `target` from what is kept anyway, or None if there is no such way."""
-        size = hint(value(target).numel()) or 0
+        size = hint(value(target).numel())
         steps: list[fx.Node] = []
         read = set()
         pending, seen = [target], {target}
@@ -37,7 +45,7 @@ class Keeper:
             node = pending.pop()
             if not is_tensor(node) or (hint(value(node).numel()) or size) * 8 <= size or not shape(node):
                 continue  # row statistics and affine terms: small enough to keep
-            if not is_copy(node) and (node in self._needed or node in self._weights):
+            if not is_copy(node) and (node in self._needed or node in self._weights) and not _is_from_an_input(node):
                 read.add(node)
                 continue
             if not (is_copy(node) or is_pointwise(node)) or len(steps) == _LONGEST_RECIPE:

@@ -101,7 +101,7 @@ class Planner:
         return ""
 
     def _gain(self, linear: Linear, target: Target) -> float:
-        tokens, outputs, inputs = (hint(size) or 0 for size in linear.sizes)
+        tokens, outputs, inputs = (hint(size) for size in linear.sizes)
         source = origin(linear.input.node)
         work = cost.Work(
             batch=hint(linear.batch) or 1 if linear.is_batched else 1,
@@ -153,7 +153,7 @@ class Planner:
             return False
         if not decision.fast[matmul.role] or matmul.swapped or len(shape(matmul.node)) == 3:
             return False
-        return target is None or (target.is_hopper and (hint(decision.linear.sizes[0]) or 0) > FEW_TOKENS)
+        return target is None or (target.is_hopper and (hint(decision.linear.sizes[0])) > FEW_TOKENS)
 
     def plan(self, linears: Sequence[Linear]) -> list[Decision]:
         decisions = [self._decide(linear) for linear in linears]

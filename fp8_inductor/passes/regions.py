@@ -124,7 +124,7 @@ class Grower:
         if node.target is ops.transpose:
             return region.kind == "tiles"
         if node.target in (ops.cast, ops.rescale):
-            return region.kind == "matmul" or _measures(node) == (region.kind == "rows")
+            return region.kind == "matmul" or measures(node) == (region.kind == "rows")
         return region.kind == "rows" and RULE in node.meta and frame.is_row_reduction(node)
 
     def _companions(self, region: Region) -> list[fx.Node]:
@@ -169,7 +169,7 @@ class Grower:
         return self._with_companions(region)
 
 
-def _measures(cast: fx.Node) -> bool:
+def measures(cast: fx.Node) -> bool:
     """Whether a cast's scale waits for a maximum of the values themselves."""
     node = cast.all_input_nodes[-1]
     if node.target is ops.guard:
@@ -180,6 +180,12 @@ def _measures(cast: fx.Node) -> bool:
 
 def _narrows(node: fx.Node) -> bool:
     return node.target is CONVERT and value(node).dtype.itemsize < value(first_input(node)).dtype.itemsize
+
+
+def result_of(stored: fx.Node, frame: Frame) -> fx.Node:
+    """The node that a stored one's result stands for: a column sum is narrowed as it is finished."""
+    users = list(stored.users)
+    return users[0] if frame.is_column_sum(stored) and len(users) == 1 and _narrows(users[0]) else stored
 
 
 def _is_sound(region: Region) -> bool:

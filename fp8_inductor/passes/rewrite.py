@@ -120,10 +120,12 @@ class _Rewrite:
             self.multiply(decision, matmul, first, Operand(transposed, one))
             return
         forward = linear.matmuls[0] if decision.converts("forward") else matmul
-        scale = self.weight(decision, forward).scale
+        scale = factor = self.weight(decision, forward).scale
         if not same(shape(scale)[-2], 1):
-            scale = _builder(matmul, build.rule)(aten.amax.default, scale, [-2], True)
-        data = self.caster.cast(build, as_stored(build, _weight(build, linear).T), scale, E4M3)
+            # The library takes a scale for each of this operand's rows, since the gradient has one for each of its own.
+            scale = build(ops.common_scale, scale, int(linear.sizes[2]))
+            factor = build(aten.slice.Tensor, scale, -2, 0, 1)
+        data = self.caster.cast(build, as_stored(build, _weight(build, linear).T), factor, E4M3)
         self.recipes.append(data)
         self.multiply(decision, matmul, self.grad(decision, matmul), Operand(data, scale))
 

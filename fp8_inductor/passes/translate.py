@@ -18,7 +18,7 @@ from fp8_inductor.kernels.program import Extent, Output, Program, Source, Value,
 from fp8_inductor.passes.builder import value
 from fp8_inductor.passes.frame import CONSTANTS, COPIES, VIEWS, is_statistic, op_name
 from fp8_inductor.passes.nodes import Size, aten, first_input, hint, same, shape
-from fp8_inductor.passes.regions import Region
+from fp8_inductor.passes.regions import Region, measures, result_of
 
 _HALF = (torch.float16, torch.bfloat16)
 _KINDS = {(True, True): "full", (True, False): "row", (False, True): "column", (False, False): "scalar"}
@@ -42,6 +42,10 @@ def _power(x: Value, exponent: float) -> Value:
     for _ in range(int(abs(exponent)) - 1):
         result = apply("mul", [result, x])
     return result if exponent > 0 else apply("reciprocal", [result])
+
+
+def _is_half(x: Value) -> bool:
+    return _is_half(x.args[0]) if x.op == "copy" else x.op in ("load", "round") and x.dtype in _HALF
 
 
 class _Translation:
@@ -74,7 +78,12 @@ class _Translation:
     def statistic(self, node: fx.Node) -> Value:
         both = first_input(node)
         x, width = self.operand(both.args[0], both.all_input_nodes[0]), self.frame.width
-        mean = self.values.setdefault(both, self.mean(x, width))
+        if both not in self.values:
+            # A constant row's mean must be exact, or the norm blows its rounding up to order 1.
+            # Equal half-precision values add up exactly in fp32. Any others take a second step.
+            mean = apply("exact_div", [apply("row_sum", [x]), constant(width)])
+            self.values[both] = mean if _is_half(x) else apply("add", [mean, self.mean(apply("sub", [x, mean]), width)])
+        mean = self.values[both]
         if node.args[1] == 1:
             return mean
         correction: Any = both.kwargs.get("correction")
@@ -124,7 +133,8 @@ class _Translation:
         if target is ops.scale_for:
             return apply("scale_for", [x], detail=args[1:])
         if target is ops.cast:
-            return apply("cast", [x, apply("invert", [self.operand(args[1], node)])], dtype)
+            # Under a measured scale, an infinity has made the scale NaN already.
+            return apply("rescale" if measures(node) else "cast", [x, apply("invert", [self.operand(args[1], node)])], dtype)
         operands = [self.operand(arg, node) for arg in args]
         if dtype == torch.bool:
             operands = [self.as_compared(operand, node) for operand in operands]
@@ -152,7 +162,7 @@ class _Translation:
         else:
             kind = "column_sum" if self.frame.is_column_sum(node) or span is None else _KINDS[span]
         assert value(node).dtype not in FP8 or self.values[node].dtype in FP8, f"{node} is no cast"
-        return Output(self.values[node], kind, tuple(map(extent, shape(node))), value(node).dtype)
+        return Output(self.values[node], kind, tuple(map(extent, shape(node))), value(result_of(node, self.frame)).dtype)
 
 
 def translate(region: Region) -> tuple[Program, list[fx.Node]]:
