@@ -190,7 +190,16 @@ def off_centre():
     return torch.tensor([[256.0, 258.0]], dtype=torch.bfloat16)
 
 
+def layer_norm(x):
+    return (x - x.mean(-1, keepdim=True)) * torch.rsqrt(x.var(-1, keepdim=True, correction=0) + 1e-5)
+
+
 MARGIN_CASES = [
+    (
+        "OFF_CENTRE_NORM",
+        1.0,
+        Case(lambda x, w: F.linear(layer_norm(x), w).flip(0), [off_centre()], {"w": torch.eye(2).bfloat16()}),
+    ),
     ("ROUNDING", 1.0, Case(lambda w: w.bfloat16(), [], {"w": (1 + 2**-8 + 2**-12) * ONES})),
     ("FP16_UNDERFLOW", 0.0, Case(lambda w: w * 0.6, [], {"w": (2**-24 * ONES).half()})),
     ("FP8_MATMUL", 1.14, Case(F.linear, [1.126 * ONES], {"w": 1.063 * ONES}, fp8=torch.float8_e5m2)),
@@ -216,9 +225,6 @@ def test_margin_is_needed(name, smaller, case, monkeypatch):
 
 
 def test_layer_norm_with_a_rounded_mean(monkeypatch):
-    def layer_norm(x):
-        return (x - x.mean(-1, keepdim=True)) * torch.rsqrt(x.var(-1, keepdim=True, correction=0) + 1e-5)
-
     forward = Case(layer_norm, [off_centre()])
     assert 0.9 < forward.usage() <= 1
     backward = Case(lambda x: F.layer_norm(x, (2,)), [off_centre()], tangents=[torch.tensor([[0.3, 1]]).bfloat16()])

@@ -5,13 +5,20 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
+from fp8_inductor.kernels import ops
+from fp8_inductor.passes.bound import margins
+from tests.support import cases
 from tests.support.bound_graphs import Traced
 from tests.support.bound_layers import ACTIVATIONS, NEAR_MISSES, NORMS, SOFTMAXES
+from tests.support.programs import Lambda
+from tests.support.running import Run, graphs_run_by
+from tests.support.yardstick import step
 
 pytestmark = pytest.mark.internals
 
-N = 8
+N = 16
 SHAPE = (2, N, N)
 
 
@@ -90,8 +97,8 @@ def test_no_value_passes_its_bound(seed):
 
     def function(x, *parameters):
         history = [x]
-        for step, earlier in program:
-            history.append(step(history[-1], history[earlier], dict(zip(shapes, parameters, strict=True))))
+        for apply, earlier in program:
+            history.append(apply(history[-1], history[earlier], dict(zip(shapes, parameters, strict=True))))
         return history[-1]
 
     parameters = {name: torch.zeros(shape, dtype=dtype) for name, shape in shapes.items()}
@@ -101,3 +108,70 @@ def test_no_value_passes_its_bound(seed):
         usage = traced.usage(args=args, tangents=[hostile(rng, SHAPE, dtype)], fp8=fp8)
         assert usage
         assert not {node: (ratio, traced.ranges.bound(node).formula) for node, ratio in usage.items() if ratio > 1}
+
+
+class Witness(Run):
+    """Notes how close the finite values of each cast come to the bound or maximum that set its scale."""
+
+    def __init__(self, module, graphs):
+        super().__init__(module, graphs.ran)
+        self.usage, self.bounds = vars(graphs).setdefault("usage", []), vars(graphs).setdefault("bounds", {})
+
+    def call_function(self, target, args, kwargs):
+        result = super().call_function(target, args, kwargs)
+        if target is ops.scale_for:
+            self.bounds[result.data_ptr()] = result, args[0].clone()
+        if target is ops.cast and args[1].data_ptr() in self.bounds:
+            values, bound = args[0].double().abs(), self.bounds[args[1].data_ptr()][1].reshape(args[1].shape)
+            ratios = torch.where(values.isfinite() & (values > 1e-36) & ~bound.isnan(), values / bound, 0)
+            self.usage.append(float(ratios.max()))
+        return result
+
+
+def witnessed():
+    return graphs_run_by(lambda module, graphs: Witness(module, graphs).run)
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_no_cast_clips_in_what_the_backend_really_runs(seed):
+    """Here the leaves of a bound come from FP8 bytes, and the matmuls see operands that were scaled by other bounds."""
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    dtype = [torch.bfloat16, torch.float32, torch.float16][seed % 3]
+    program = [(rng.choice(rng.choice(FAMILIES)), rng.randrange(index + 1)) for index in range(4)]
+
+    def forward(m, x):
+        history = [m.layers[-1](x)]
+        for (apply, earlier), layer in zip(program, m.layers, strict=False):
+            history.append(layer(apply(history[-1], history[earlier], {"w": m.w, "gamma": m.gamma, "beta": m.beta})))
+        return history[-1]
+
+    parts = {"w": torch.ones(N, N), "gamma": torch.ones(N), "beta": torch.ones(N)}
+    model = Lambda(forward, layers=nn.ModuleList(nn.Linear(N, N) for _ in range(5)), **parts).to(dtype)
+    with witnessed() as graphs:
+        compiled = cases.fp8(model, scaling="proven", grad_dtype=rng.choice(["e4m3", "e5m2"]), include="*")
+        for _ in range(8):
+            for parameter in model.parameters():
+                parameter.data = hostile(rng, parameter.shape, dtype).clamp(-30, 30)
+            x = hostile(rng, SHAPE, dtype).requires_grad_()
+            compiled(x).backward(hostile(rng, SHAPE, dtype))
+    assert any(held["scale_source"] == "proven" for row in cases.matmuls() for held in row["operands"])
+    assert 0 < max(graphs.usage) <= 1
+
+
+def test_a_row_norm_taken_from_bytes_needs_its_margin(monkeypatch):
+    parts = {name: nn.Linear(64, 64, bias=False) for name in "ab"}
+    model = Lambda(lambda m, x: F.rms_norm(m.a(x), (64,), eps=1e-6) + m.b(x), **parts)
+    model.a.weight.data = torch.eye(64)
+    # The gradient is at right angles to the input, and e5m2 rounds it down by nearly an eighth.
+    x, grad = (1 - torch.eye(1, 64)).requires_grad_(), 1.124 * torch.eye(1, 64)
+
+    def usage():
+        torch.compiler.reset()
+        with witnessed() as graphs:
+            step(cases.fp8(model, scaling="proven", grad_dtype="e5m2"), model, x, grad=grad)
+        return max(graphs.usage)
+
+    assert usage() <= 1
+    monkeypatch.setattr(margins, "FP8_ROW_NORM", 1.0)
+    assert usage() > 1

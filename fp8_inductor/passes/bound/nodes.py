@@ -26,7 +26,8 @@ SPLITS = frozenset({"split", "split_with_sizes", "unbind"})
 SELECTIONS = (
     RESHAPES
     | SPLITS
-    | {"permute", "expand", "slice", "select", "repeat", "flip", "index", "_unsafe_index", "index_select", "gather"}
+    | {"permute", "expand", "slice", "select", "repeat", "flip", "rev"}
+    | {"index", "_unsafe_index", "index_select", "gather"}
 )
 _NAMESPACES = ("aten", "prims", "_c10d_functional")
 
