@@ -1,0 +1,123 @@
+"""Each kind of device. Cards are stood in for by their properties, and the tensors on them are fake."""
+
+import types
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.exc import BackendCompilerFailed
+from torch._subclasses import FakeTensorMode
+
+import fp8_inductor
+from fp8_inductor.kernels.targets import detect
+from tests.support import cases
+from tests.support.cases import assert_all_fp8, fp8, matmuls, reasons
+from tests.support.programs import Lambda, tokens
+
+pytestmark = pytest.mark.internals
+
+CARDS = {
+    "NVIDIA H100 80GB HBM3": (9, 0),
+    "NVIDIA GeForce RTX 4090": (8, 9),
+    "NVIDIA B200": (10, 0),
+    "NVIDIA A100-SXM4-80GB": (8, 0),
+    "Tesla T4": (7, 5),
+}
+
+
+@pytest.fixture
+def install(monkeypatch, graphs):
+    def install(name):
+        major, minor = CARDS[name]
+        card = types.SimpleNamespace(name=name, major=major, minor=minor, multi_processor_count=128)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_: card)
+
+    return install
+
+
+def run_fake(build, *shape, **options):
+    """Runs an inference step with no data, and returns the backend's warnings."""
+    with FakeTensorMode(), torch.no_grad(), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = build()
+        compiled = fp8(model, **{"strict": False, "force": False, **options})
+        for extra in (0, 1):  # The second call compiles again, and must not warn again.
+            compiled(torch.empty(shape[0] + extra, *shape[1:], device="cuda:0", dtype=torch.bfloat16))
+    return [str(each.message) for each in caught if "fp8_inductor" in str(each.message)]
+
+
+def on_card(width, outputs):
+    return nn.Linear(width, outputs, device="cuda:0", dtype=torch.bfloat16)
+
+
+def large_mlp():
+    return Lambda(lambda m, x: m.down(m.up(x).relu()), up=on_card(4096, 16384), down=on_card(16384, 4096))
+
+
+def test_hopper_takes_the_tuned_path(install):
+    install("NVIDIA H100 80GB HBM3")
+    assert not run_fake(large_mlp, 8192, 4096)
+    assert_all_fp8()
+    assert matmuls("up")[0]["kernel"].startswith("triton")
+    assert cases.operand("down", "input")["scale_source"] == "proven"
+
+
+def test_a_gpu_leaves_small_matmuls_alone(install):
+    install("NVIDIA H100 80GB HBM3")
+    assert not run_fake(lambda: Lambda(lambda m, x: m.fc(x), fc=on_card(256, 256)), 16, 256)
+    assert "slower" in reasons()["fc"]
+
+
+@pytest.mark.parametrize("name", ["NVIDIA GeForce RTX 4090", "NVIDIA B200"])
+def test_other_cards_with_fp8_use_the_library(install, name):
+    install(name)
+    assert not run_fake(large_mlp, 8192, 4096)
+    assert_all_fp8()
+    assert {row["kernel"] for row in matmuls()} == {"library"}
+
+
+@pytest.mark.parametrize("name", ["NVIDIA A100-SXM4-80GB", "Tesla T4"])
+def test_a_card_without_fp8_gets_one_warning_and_plain_inductor(install, graphs, name):
+    install(name)
+    (warning,) = run_fake(large_mlp, 8192, 4096, force=True, target="h100")
+    assert name in warning and "compute capability 8.9" in warning
+    assert set(reasons().values()) == {f"{name} has no FP8 units"}
+    assert graphs.ran and not graphs.fp8_matmuls
+    torch.compiler.reset()
+    with pytest.raises(BackendCompilerFailed, match="no FP8 units"):
+        run_fake(large_mlp, 8192, 4096, strict=True)
+
+
+def test_rocm_does_not_pass_for_hopper(install, monkeypatch):
+    install("NVIDIA H100 80GB HBM3")
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    assert not detect(torch.device("cuda:0")).has_fp8
+
+
+def test_a_model_partly_on_the_cpu(install):
+    install("NVIDIA H100 80GB HBM3")
+
+    def build():
+        parts = {"near": on_card(64, 64), "far": nn.Linear(64, 64, dtype=torch.bfloat16)}
+        return Lambda(lambda m, x: m.far(m.near(x).cpu()), **parts)
+
+    (warning,) = run_fake(build, 32, 64, force=True)
+    assert "on the CPU" in warning and "H100" in warning
+    assert reasons() == {"near": "", "far": "it is on the CPU, in a model that is on a GPU"}
+
+
+def test_the_cpu_emulates_at_any_size_with_one_notice(graphs):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for width in (16, 32):
+            fp8(cases.one_linear(width, 16), force=False, dynamic=False)(tokens(2, width))
+    assert sum("On the CPU, FP8 is emulated" in str(each.message) for each in caught) == 1
+    assert graphs.fp8_matmuls == 2
+    assert {row["kernel"] for row in matmuls()} == {"emulated"}
+    assert "emulated" in str(fp8_inductor.report())
+
+
+def test_a_target_without_fp8_converts_nothing(graphs):
+    fp8(cases.one_linear(), target="a100")(tokens(8, 256))
+    assert reasons() == {"fc": "a100 has no FP8 units"}
