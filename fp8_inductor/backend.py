@@ -12,7 +12,14 @@ from torch import fx
 
 from fp8_inductor import cache, debugging, reporting
 from fp8_inductor.diff.watch import Watcher
-from fp8_inductor.internals import RestartAnalysis, SkipFrame, compile_fx, functorch_config, reset_cudagraph_trees
+from fp8_inductor.internals import (
+    RestartAnalysis,
+    SkipFrame,
+    cached_backends,
+    compile_fx,
+    functorch_config,
+    reset_cudagraph_trees,
+)
 from fp8_inductor.kernels.targets import detect
 from fp8_inductor.options import Options, parse
 from fp8_inductor.passes.inputs import describe_inputs
@@ -59,12 +66,15 @@ class Backend:
         name: str | None = None,
     ) -> Callable[..., Any]:
         ours, inductor = parse(mode, options)
+        # A reset forgets its backends, and a model that was wrapped before it does not remind Dynamo of them.
+        cached_backends.setdefault(id(self), self)
         self._used_cudagraphs |= bool(inductor.get("triton.cudagraphs"))
         outlet = debugging.Outlet(ours)
         pipeline = (Watcher if outlet.is_open else Pipeline)(ours, describe_inputs(module))
         key, record = cache.key(module, pipeline.inputs, ours, inductor), pipeline.record
         check_devices(module, record)
         self._announce(record, ours)
+        compiled: Any
         try:
             # A hit in AOTAutograd's cache would skip the passes, and leave no diff. Generated code is still cached.
             with functorch_config.patch({"enable_autograd_cache": False} if outlet.is_open else {}):

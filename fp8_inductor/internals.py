@@ -2,6 +2,7 @@
 
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo import register_backend
+from torch._dynamo.eval_frame import cached_backends
 from torch._dynamo.exc import RestartAnalysis, SkipFrame
 from torch._dynamo.utils import counters
 from torch._functorch import config as functorch_config
@@ -23,6 +24,7 @@ __all__ = [
     "RestartAnalysis",
     "SkipFrame",
     "cache_dir",
+    "cached_backends",
     "compile_fx",
     "counters",
     "detect_fake_mode",

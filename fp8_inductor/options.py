@@ -136,7 +136,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
 
 
 def _check_inductor(key: str, value: Any, known: Mapping[str, Any]) -> None:
-    wanted = inductor_config.get_type(key)
+    wanted = inductor_config.get_type(key)  # type: ignore[attr-defined]
     if wanted in (bool, int, str) and known[key] is not None and not isinstance(value, wanted):
         raise ValueError(f"Inductor's option {key} must be of type {wanted.__name__}, not {value!r}.")
 

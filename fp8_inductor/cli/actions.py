@@ -65,12 +65,16 @@ def _traces(request: Request, option_sets: Sequence[Mapping[str, Any]], depth: s
     with printing.working("Tracing"):
         source = Source(request)
         call = source.build(real=request.weights)
+        weightless = any(tensor.is_meta for tensor in call.tensors())
+        if weightless and source.is_factory and sum(tensor.nbytes for tensor in call.tensors()) <= _SMALL_MODEL:
+            # Without weights a model may stop short, or fail on a tensor that it keeps out of a copy's reach.
+            with contextlib.suppress(Failure):
+                if (traces := each(call))[0].complete:
+                    return traces
+            call = source.build(real=True)
         traces = each(call)
-        if not traces[0].complete:
-            if source.is_factory and sum(tensor.nbytes for tensor in call.tensors()) <= _SMALL_MODEL:
-                traces = each(source.build(real=True))
-            else:
-                traces[0].notes.append("Pass --weights to load the weights and run the model.")
+    if not traces[0].complete and not request.weights:
+        traces[0].notes.append("Pass --weights to load the weights and run the model.")
     return traces
 
 
@@ -189,7 +193,7 @@ def tune(request: Request, output: Path) -> None:
     card = _hopper()
     (seen,) = _traces(request, [options], "plan")
     rows = [row for record in seen.records for row in record.matmuls if row.fp8 and row.fast_accum and row.batch == 1]
-    shapes = sorted({tuple(row.kernel_shape) for row in rows if row.kernel_shape})
+    shapes = sorted({(m, n, k) for m, n, k in (row.kernel_shape for row in rows if row.kernel_shape)})
     if not shapes:
         raise Failure("There is nothing to tune: no matmul of this model could use the template. `explain` says why.")
     with printing.working(f"Tuning on {card}", len(shapes)) as advance, failing_as("The sweep failed"):

@@ -47,7 +47,6 @@ _weights = click.option("--weights", is_flag=True, help="Load the weights, for a
 
 
 @click.group(epilog=_MODELS, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
-@click.version_option(package_name="fp8_inductor")
 def main() -> None:
     """See what torch.compile(model, backend="fp8") changes, why, and what that costs in accuracy."""
 

@@ -35,7 +35,7 @@ def _place(error: BaseException) -> str:
 def summary(error: BaseException) -> str:
     if isinstance(error, SystemExit):
         return f"it called exit({error.code!r}){_place(error)}"
-    cause = getattr(error, "inner_exception", error)
+    cause = getattr(error, "inner_exception", error)  # which Dynamo wraps, if a backend raised it
     kind, text = type(cause).__name__, str(cause).strip()
     if traced := _TRACED.search(text):
         kind, text = traced.group(1), traced.group(3)
@@ -51,7 +51,8 @@ def failing_as(what: str) -> Iterator[None]:
     except click.ClickException:
         raise
     except (Exception, SystemExit) as error:
-        raise Failure(f"{what}: {summary(error)}") from error
+        blamed = "Compiling failed" if hasattr(error, "inner_exception") else what
+        raise Failure(f"{blamed}: {summary(error)}") from error
 
 
 def check_writable(path: Path) -> None:

@@ -37,7 +37,7 @@ def _model_class(transformers: Any, config: Any) -> Any:
     return found
 
 
-def _text(path: Path | None) -> str:
+def read_text(path: Path | None) -> str:
     if path is None:
         topics = importlib.import_module("pydoc_data.topics").topics  # English that every Python has
         return " ".join(" ".join(topics[name] for name in ("execmodel", "objects", "types")).split())
@@ -51,7 +51,7 @@ def _text(path: Path | None) -> str:
 
 
 def _real_tokens(transformers: Any, request: Request, count: int, notes: list[str]) -> Tensor | None:
-    text = _text(request.text)
+    text = read_text(request.text)
     if not text.strip():
         raise Failure(f"{request.text} holds no text.")
     try:

@@ -18,6 +18,10 @@ function make(tag, attributes, ...children) {
 }
 
 const shortened = (text) => (text.length > LONGEST ? "\u2026" + text.slice(1 - LONGEST) : text);
+const fileName = (source) => source?.split(/[\\/]/).at(-1);
+const isFp8 = (change) => change.hunks.some((hunk) => hunk.rows.some((row) => row.after?.matmul?.fp8));
+// A node keeps its name when another op takes its place, so the op is given where the name does not tell it.
+const caption = ({ name, op }) => shortened(op && op !== "input" && !name.includes(op) ? `${name}: ${op}` : name);
 const mean = (numbers) => numbers.reduce((a, b) => a + b, 0) / numbers.length;
 
 // One side's nodes, inputs first. Of a large module, only the changes and their neighbours are drawn.
@@ -50,7 +54,7 @@ function nodesOf(hunk, side) {
 function layOut(nodes) {
   for (const node of nodes) {
     node.layer = Math.max(-1, ...node.sources.map((source) => source.layer)) + 1;
-    node.width = LETTER * Math.max(shortened(node.line.name).length, 0.9 * shortened(node.line.type).length) + 14;
+    node.width = LETTER * Math.max(caption(node.line).length, 0.9 * shortened(node.line.type).length) + 14;
     node.links = [];
   }
   for (const node of [...nodes].reverse()) {
@@ -111,9 +115,9 @@ function curve(edge) {
   return `M${edge[0].x},${edge[0].y + HEIGHT}${bends.join("")}`;
 }
 
-function drawSide(hunk, side, caption) {
+function drawSide(hunk, side, heading) {
   const nodes = nodesOf(hunk, side);
-  if (!nodes.length) return make("section", { "data-side": side }, make("h3", {}, caption), make("p", { class: "faint" }, "No nodes."));
+  if (!nodes.length) return make("section", { "data-side": side }, make("h3", {}, heading), make("p", { class: "faint" }, "No nodes."));
   const { edges, width, height } = layOut(nodes);
   const paths = edges.map((edge) => make("path", { class: "edge", d: curve(edge) }));
   const boxes = nodes.map((node) => {
@@ -129,14 +133,14 @@ function drawSide(hunk, side, caption) {
         role: "button", onclick: select, onkeydown: (event) => event.key === "Enter" && select() },
       make("title", {}, node.line.text ?? name),
       make("rect", { x: -node.width / 2, width: node.width, height: HEIGHT, rx: 5 }),
-      make("text", { y: type ? 13 : 20 }, shortened(name)),
+      make("text", { y: type ? 13 : 20 }, caption(node.line)),
       make("text", { y: 26, class: /^e\dm\d/.test(type) ? "fp8" : "" }, shortened(type)),
     );
     return box;
   });
-  const size = `width: 100%; max-width: ${width}px; min-width: ${0.75 * width}px`;
+  const size = `width: 100%; max-width: ${width}px; min-width: ${0.7 * width}px`;
   const drawing = make("svg", { viewBox: `0 0 ${width} ${height}`, style: size }, ...paths, ...boxes);
-  return make("section", { "data-side": side, style: `flex: ${width + 60} 1 0` }, make("h3", {}, caption), drawing);
+  return make("section", { "data-side": side, style: `flex: ${width + 60} 1 0; min-width: min(35%, ${0.7 * width + 24}px)` }, make("h3", {}, heading), drawing);
 }
 
 function facts(pairs) {
@@ -158,7 +162,7 @@ function operandDetails(operand) {
 function showDetails({ line, kind }) {
   const [, format, shape] = /^(\w+)(\[.*\])$/.exec(line.type) ?? [];
   const status = { same: "unchanged", outside: "made elsewhere" }[kind] ?? kind;
-  const parts = [make("h2", {}, line.name), facts({ status, op: line.op, shape, format, rule: line.rule, source: line.source })];
+  const parts = [make("h2", {}, line.name), facts({ status, op: line.op, shape, format, rule: line.rule, source: fileName(line.source) })];
   if (line.text) parts.push(make("pre", { class: "wrapped" }, line.text));
   const matmul = line.matmul;
   if (matmul) {
@@ -188,11 +192,10 @@ function showChange() {
     hunk.rules.length ? `Rules: ${hunk.rules.join(", ")}` : "Unchanged",
     ...change.left_alone.map((reason) => `Left alone: ${reason}`),
   ];
-  const file = hunk.source.split(/[\\/]/).at(-1);
   byId("heading").replaceChildren(
     make("h2", {}, change.title),
     make("p", {}, about.filter(Boolean).join(". ") + "."),
-    make("p", { class: "source", title: hunk.source }, hunk.source && `${file}  ${hunk.statement}`),
+    make("p", { class: "source", title: hunk.source }, hunk.source && `${fileName(hunk.source)}: ${hunk.statement}`),
     make("div", { class: "controls" }, ...tabs, ...keys),
   );
   byId("graphs").replaceChildren(drawSide(hunk, "before", data.sides[0]), drawSide(hunk, "after", data.sides[1]));
@@ -204,7 +207,7 @@ function outline(change) {
   const rows = change.hunks.flatMap((hunk) => hunk.rows).filter((row) => row.changed);
   const counts = `+${rows.filter((row) => row.after).length} \u2212${rows.filter((row) => row.before).length}`;
   const several = data.changes.some((other) => other.graph !== change.graph);
-  const parts = [several && `graph ${change.graph}`, change.stage !== "linears" && `pass ${change.stage}`, change.changed && counts];
+  const parts = [isFp8(change) && "FP8", several && `graph ${change.graph}`, change.stage !== "linears" && `pass ${change.stage}`, change.changed && counts];
   return [...parts, ...change.left_alone].filter(Boolean).join(" \u00b7 ");
 }
 
@@ -225,7 +228,8 @@ document.title = byId("title").textContent = `FP8 graph diff: ${data.title}`;
 byId("summary").textContent = data.notes[0] ?? "";
 byId("notes").append(...data.notes.slice(1).map((note) => make("p", {}, note)));
 byId("search").oninput = byId("everything").onchange = listModules;
-state.change = data.changes.find((change) => change.changed) ?? data.changes[0];
+const changed = data.changes.filter((change) => change.changed);
+state.change = changed.find(isFp8) ?? changed[0] ?? data.changes[0];
 byId("everything").checked = !state.change?.changed;
 if (state.change) showChange();
 else byId("heading").append(make("h2", {}, "No changes."));

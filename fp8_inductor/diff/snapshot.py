@@ -24,7 +24,7 @@ _LABEL = "fp8_label"
 
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "float64": "fp64"}
 _DTYPES |= {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
-_TAGS = {CheckpointPolicy.MUST_SAVE: "kept", CheckpointPolicy.MUST_RECOMPUTE: "recomputed"}
+_TAGS: dict[object, str] = {CheckpointPolicy.MUST_SAVE: "kept", CheckpointPolicy.MUST_RECOMPUTE: "recomputed"}
 
 
 class Label(NamedTuple):

@@ -19,6 +19,7 @@ from fp8_inductor.passes.builder import value
 from fp8_inductor.passes.fuse import fuse
 from fp8_inductor.passes.inputs import Input, find_weights, locate_inputs
 from fp8_inductor.passes.match import GROUPED, MATMULS, Linear, match
+from fp8_inductor.passes.nodes import is_backward, is_tensor
 from fp8_inductor.passes.plan import Decision, Planner
 from fp8_inductor.passes.rewrite import rewrite
 
@@ -51,6 +52,14 @@ def is_subgraph(graph: fx.Graph) -> bool:
     return not any("desc" in node.meta for node in graph.find_nodes(op="placeholder"))
 
 
+def _tag_backward(graph: fx.Graph) -> None:
+    """AOTAutograd leaves the backward of a user's own autograd function untagged."""
+    for node in graph.nodes:
+        untagged = node.op == "call_function" and "partitioner_tag" not in node.meta
+        if untagged and any(is_backward(source) and is_tensor(source) for source in node.all_input_nodes):
+            node.meta["partitioner_tag"] = "is_backward"
+
+
 def _card(device: torch.device) -> Target | None:
     return detect(device) if device.type == "cuda" else None
 
@@ -76,6 +85,7 @@ class Pipeline:
 
     def convert_linears(self, graph: fx.Graph) -> None:
         self.ran = True
+        _tag_backward(graph)
         self._convert(graph, last=False)
         self.convert_grouped(graph)
 

@@ -145,7 +145,8 @@ def _backward(output: Any, loss_fn: Callable[[Any], Tensor] | None, auditor: _Au
 
 
 def _leaves(roots: Sequence[Tensor]) -> list[Tensor]:
-    pending, seen = [torch.autograd.graph.get_gradient_edge(root).node for root in roots], set()
+    pending: list[Any] = [torch.autograd.graph.get_gradient_edge(root).node for root in roots]
+    seen = set()
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)

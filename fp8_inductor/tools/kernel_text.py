@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,10 +19,16 @@ from fp8_inductor.passes.plan import target_for
 from fp8_inductor.passes.translate import extent
 
 
+@dataclass(frozen=True)
+class _Buffer(Layout):
+    dtype: torch.dtype
+
+
 class _Scribe:
     """A host whose tensors are only layouts, and whose launches only note the source."""
 
     tune = False
+    specializes = False  # Whether Gluon can be used takes a real card to find out.
 
     def __init__(self, target: Target) -> None:
         self.multiprocessors = target.multiprocessors
@@ -34,7 +41,7 @@ class _Scribe:
         strides: list[Extent] = [1]
         for size in reversed(shape[1:]):
             strides.insert(0, strides[0] * size)
-        return Layout(tuple(shape), tuple(strides[: len(shape)]), True)
+        return _Buffer(tuple(shape), tuple(strides[: len(shape)]), True, dtype)
 
     def total(self, partials: Layout, shape: Sequence[Extent], dtype: torch.dtype) -> Layout:
         return self.empty(shape, dtype)
@@ -42,10 +49,13 @@ class _Scribe:
     def launch(self, source: str, arguments: dict[str, Any], choices: Sequence[Choice]) -> None:
         self.sources.append(source)
 
+    def launch_specialized(self, source: str, arguments: dict[str, Any]) -> None:
+        self.sources.append(source)
+
 
 def _layout(tensor: torch.Tensor) -> Layout:
     start = extent(tensor.storage_offset()) * tensor.itemsize
-    return Layout(tuple(map(extent, tensor.shape)), tuple(map(extent, tensor.stride())), start % 16 == 0)
+    return _Buffer(tuple(map(extent, tensor.shape)), tuple(map(extent, tensor.stride())), start % 16 == 0, tensor.dtype)
 
 
 def fuse_and_watch(

@@ -17,7 +17,7 @@ from fp8_inductor.backend import check_devices
 from fp8_inductor.diff.watch import History, Watcher
 from fp8_inductor.internals import compile_fx, functorch_config
 from fp8_inductor.options import Options, parse
-from fp8_inductor.passes.inputs import Input, describe_inputs
+from fp8_inductor.passes.inputs import describe_inputs
 from fp8_inductor.passes.pipeline import Hook, Pipeline, is_subgraph
 from fp8_inductor.passes.records import GraphRecord, is_users
 from fp8_inductor.tools import kernel_text
@@ -68,11 +68,11 @@ class Trace:
             hooks["joint_custom_post_pass"] = Hook(_stop, "", hooks["joint_custom_post_pass"])
         check_devices(module, pipeline.record)
         pipeline.record.notices.clear()  # They are about running the compiled graph.
-        compiled = None
+        compiled: Any = None
         uncached = functorch_config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True)
         with uncached, contextlib.suppress(_Planned):
             patches = {**self.inductor, **hooks}
-            compiled = compile_fx(module, example_inputs, inner_compile=inner_compile or _stop, config_patches=patches)
+            compiled = compile_fx(module, example_inputs, inner_compile=inner_compile or _never, config_patches=patches)
         if pipeline.record.faults and self.options.strict:
             raise RuntimeError(f"{pipeline.record.faults[0]} (This is an error because fp8.strict is set.)")
         self._note_break(module)
@@ -90,6 +90,10 @@ class Trace:
 def _stop(graph: fx.Graph) -> None:
     if not is_subgraph(graph):
         raise _Planned
+
+
+def _never(*_: Any, **__: Any) -> Any:
+    raise _Planned  # in case Inductor's joint passes are switched off
 
 
 def _place(frames: Sequence[traceback.FrameSummary]) -> str:
@@ -122,8 +126,7 @@ def _attention_as_on_a_gpu(
 
 def _run(call: Call, trace: Trace, train: bool, depth: str, mode: FakeTensorMode | None) -> None:
     def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        make: Callable[[Options, Sequence[Input]], Pipeline] = Pipeline if depth == "plan" else Watcher
-        pipeline = make(trace.options, describe_inputs(module))
+        pipeline: Any = (Pipeline if depth == "plan" else Watcher)(trace.options, describe_inputs(module))
         fuser = functools.partial(kernel_text.fuse_and_watch, pipeline) if depth == "kernels" else None
         if mode and trace.options.target != "auto":
             for node in module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
