@@ -42,6 +42,10 @@ def obstacle(linear: Linear) -> str:
     return ""
 
 
+def _has_weight(linear: Linear) -> bool:
+    return linear.parameter is not None or origin(linear.weight.node).op == "placeholder"
+
+
 def _is_chooser(node: fx.Node) -> bool:
     # A plain maximum, as against one that also gives its place, chooses nothing.
     return getattr(node.target, "overloadpacket", None) in _CHOOSERS and node.target is not aten.max.default
@@ -77,11 +81,11 @@ class Exclusions:
     @staticmethod
     def _find_adapters(linears: Sequence[Linear]) -> set[fx.Node]:
         """Pairs of linears with nothing between them, through a width far below the outer two."""
-        by_node = {linear.node: linear for linear in linears if not obstacle(linear)}
+        by_node = {linear.node: linear for linear in linears if _has_weight(linear) and not obstacle(linear)}
         found = set()
         for second in by_node.values():
             first = by_node.get(origin(second.input.node))
-            if first is not None:
+            if first is not None and same(first.sizes[1], second.sizes[2]):
                 rank, outer = int(first.sizes[1]), min(int(first.sizes[2]), int(second.sizes[1]))
                 if rank <= _HIGHEST_ADAPTER_RANK and 4 * rank <= outer:
                     found |= {first.node, second.node}
@@ -106,8 +110,7 @@ class Exclusions:
     def reason(self, linear: Linear) -> str:
         if linear.input.node in self._weights and linear.weight.node in self._weights:
             return "both operands are parameters"
-        is_weight = linear.parameter is not None or origin(linear.weight.node).op == "placeholder"
-        if not is_weight and producer(linear.input.node) != "softmax":
+        if not _has_weight(linear) and producer(linear.input.node) != "softmax":
             return "neither operand is a weight"
         if self._is_head(linear):
             return "output head over a vocabulary"

@@ -1,0 +1,142 @@
+"""One of two gloo ranks: `python -m tests.workflows.ranks RANK FOLDER` runs every check, and writes their outcomes."""
+
+import copy
+import datetime
+import json
+import sys
+import traceback
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+import fp8_inductor
+from tests.support.running import through_twins
+from tests.support.yardstick import Yardstick, error
+from tests.workflows.common import Block, Stack, compiled, flat, forced, rows, run_recipe
+
+HIDDEN = 160
+
+
+def gradients(model, function, x, target):
+    (function(x).float() * target).sum(-1).mean().backward()
+    return {
+        name: p.grad.full_tensor() if isinstance(p.grad, DTensor) else p.grad for name, p in model.named_parameters()
+    }
+
+
+def assert_close_to_one_process(got, plain, x, target, pieces=lambda grads: [flat(grads.values())], dtype=None):
+    rounded = copy.deepcopy(plain).to(dtype)
+    want = gradients(plain, plain, x, target)
+    with Yardstick(lambda a, b: HIDDEN not in (*a.shape, *b.shape)):
+        yardstick = gradients(rounded, rounded, x.to(dtype), target)
+    for ours, theirs, exact in zip(pieces(got), pieces(yardstick), pieces(want), strict=True):
+        assert 0.005 < error(ours, exact) <= 1.15 * error(theirs, exact), (error(ours, exact), error(theirs, exact))
+
+
+def my_share(*tensors):
+    return (tensor.chunk(dist.get_world_size())[dist.get_rank()] for tensor in tensors)
+
+
+def ddp(mesh):
+    plain, (x, target) = Stack(), torch.randn(2, 400, 64)
+    model = copy.deepcopy(plain)
+    got = gradients(model, run_recipe("DDP", model=model)["model"], *my_share(x, target))
+    assert len(rows()) == len(rows(fp8=True)) == 12
+    assert_close_to_one_process(got, plain, x, target)
+
+
+def ddp_with_a_bucket_boundary_after_each_norm(mesh):
+    plain, (x, target) = Stack(), torch.randn(2, 400, 64)
+    model = copy.deepcopy(plain)
+    wrapped = DistributedDataParallel(model, bucket_cap_mb=0.01)
+    with mock.patch.object(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 1000):  # a megabyte would hold the whole model
+        got = gradients(model, compiled(wrapped, {"fp8.scaling": "proven"}), *my_share(x, target))
+    inputs = {row["module"]: row["operands"][0] for row in rows(role="forward", fp8=True)}
+    assert {name.removeprefix("module.") for name in inputs} == {
+        f"layers.{i}.{n}" for i in "01" for n in ("up", "down")
+    }
+    assert any(name.endswith("up") and operand["producer"] == "input" for name, operand in inputs.items()), inputs
+    assert {row["operands"][1]["producer"] for row in rows(role="forward")} == {"parameter"}
+    assert len(rows()) == len(rows(fp8=True)) == 12
+    assert_close_to_one_process(got, plain, x, target)
+
+
+class Gained(Block):
+    """With two ranks, one has an empty shard of the gain."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(1))
+
+    def forward(self, x):
+        return super().forward(x) * self.gain
+
+
+def fsdp2(mesh):
+    plain = Stack(block=Gained).to(mesh.device_type)
+    x, target = torch.randn(2, 400, 64, device=mesh.device_type).bfloat16().float()
+    model = copy.deepcopy(plain)
+    run_recipe("FSDP2", model=model, mesh=mesh)
+    assert model.layers[0].gain.to_local().numel() == (dist.get_rank() == 0)
+    kept = []
+
+    def forward(x):
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda t: t):
+            output = model(x)
+        weights = [tensor for tensor in kept if sorted(tensor.shape) == [64, HIDDEN]]
+        assert len(weights) >= 4 and not any(weight.untyped_storage().nbytes() for weight in weights)
+        return output
+
+    got = gradients(model, forward, *my_share(x, target))
+    assert len(rows()) == len(rows(fp8=True)) > 0
+    matrices = lambda grads: [flat(grad for grad in grads.values() if grad.dim() == 2)]  # noqa: E731
+    assert_close_to_one_process(got, plain, x, target, matrices, torch.bfloat16)
+    assert all(grad.isfinite().all() and grad.any() for grad in got.values())
+
+
+def tensor_parallel_with_one_shard_1000_times_larger(mesh):
+    plain, (x, target) = Stack(depth=1), torch.randn(2, 400, 64)
+    with torch.no_grad():
+        plain.layers[0].up.weight[HIDDEN // 2 :] *= 1000
+    model = copy.deepcopy(plain)
+    run_recipe("Tensor parallelism", model=model, mesh=mesh)
+    got = gradients(model, model, x, target)
+    assert len(rows()) == len(rows(fp8=True)) == 6
+    assert all(HIDDEN // 2 in row["shape"] for row in rows())
+
+    def each_shard(grads):
+        return [*grads["layers.0.up.weight"].chunk(2, 0), *grads["layers.0.down.weight"].chunk(2, 1)]
+
+    assert_close_to_one_process(got, plain, x, target, each_shard)
+
+
+CHECKS = [ddp, ddp_with_a_bucket_boundary_after_each_norm, fsdp2, tensor_parallel_with_one_shard_1000_times_larger]
+
+
+def main(rank, folder):
+    patience = datetime.timedelta(minutes=3)
+    dist.init_process_group("gloo", f"file://{folder / 'store'}", patience, world_size=2, rank=rank)
+    mesh, outcomes = init_device_mesh("cpu", (2,)), {}
+    for check in CHECKS:
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        try:
+            with through_twins() as graphs, forced():
+                check(mesh)
+            assert graphs.fp8_matmuls >= 6
+            outcomes[check.__name__] = ""
+        except Exception:
+            outcomes[check.__name__] = f"{traceback.format_exc(-3)}\n{fp8_inductor.report()}"
+    (folder / f"{rank}.json").write_text(json.dumps(outcomes))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), Path(sys.argv[2]))

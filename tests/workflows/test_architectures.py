@@ -1,0 +1,29 @@
+from pathlib import Path
+
+import pytest
+
+from bench import architectures
+
+PAGE = Path(__file__).parents[2] / "docs" / "models.md"
+ON_PURPOSE = ("fused attention", "convolution", "output head", "neither operand", "width 1 is", "width 10 is")
+
+
+@pytest.mark.parametrize("name", architectures.ARCHITECTURES)
+def test_forward_and_backward_are_close(graphs, name):
+    pytest.importorskip(architectures.ARCHITECTURES[name].library)
+    outcome = architectures.measure(name)
+    assert graphs.fp8_matmuls == sum(row["fp8"] for row in outcome.report["matmuls"]) > 0
+    for ours, yardstick in zip(outcome.errors, outcome.yardstick, strict=True):
+        assert 0 < ours <= 1.15 * yardstick
+    assert all(any(words in reason for words in ON_PURPOSE) for reason in outcome.left_alone), outcome.left_alone
+    assert f"| {name} | {architectures.ARCHITECTURES[name].library} | {outcome.share:.0%} |" in PAGE.read_text()
+
+
+def test_the_command_rewrites_only_its_table(tmp_path):
+    pytest.importorskip("transformers")
+    page = tmp_path / "page.md"
+    page.write_text("Before\n<!-- architectures -->\nstale\n<!-- /architectures -->\nAfter\n")
+    architectures.main([str(page), "--only", "GPT-2"])
+    lines = page.read_text().splitlines()
+    assert (lines[0], lines[-1], len(lines)) == ("Before", "After", 7)
+    assert lines[4].startswith("| GPT-2 | transformers |")
