@@ -60,7 +60,6 @@ def interrupt_at(deadline: float) -> Iterator[None]:
 def isolate(contender: Contender, cache: Path) -> None:
     """One core, a cold cache, and no torchao unless it is the contender: importing it patches Inductor."""
     os.environ.update(
-        TORCHINDUCTOR_COMPILE_THREADS="1",
         TORCHINDUCTOR_CACHE_DIR=str(cache),
         TRITON_CACHE_DIR=str(cache / "triton"),
         TEARDOWN_CUPTI="0",  # Restarting CUPTI between profiles can crash CUDA graphs.

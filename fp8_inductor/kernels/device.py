@@ -24,6 +24,17 @@ def approximate_tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def to_bfloat16(x: tl.tensor) -> tl.tensor:
+    # In pairs. Left to itself, the compiler converts a value that is used again on a unit a quarter as fast.
+    return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,f,f", [x], tl.bfloat16, True, 2)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1.0 / (1.0 + tl.exp(x * -1.0))
+
+
+@triton.jit
 def swizzled(tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor, SWIZZLE: tl.constexpr) -> tl.tensor:
     # Walks down bands of SWIZZLE row tiles, so that the tiles in flight share their operands in L2.
     band = tile // (SWIZZLE * tiles_n)
@@ -58,18 +69,24 @@ NAMESPACE = {
     "libdevice": libdevice,
     "larger": larger,
     "approximate_tanh": approximate_tanh,
+    "to_bfloat16": to_bfloat16,
+    "sigmoid": sigmoid,
     "swizzled": swizzled,
     "column_parts": column_parts,
 }
 
 
+def name_of(source: str) -> str:
+    return source.rpartition("def ")[2].partition("(")[0]
+
+
 def define(source: str, namespace: dict[str, Any]) -> Any:
-    """The one Python function in `source`. Triton reads a function's text back, so the text is given a file name."""
+    """The last function in `source`. Triton reads a function's text back, so the text is given a file name."""
     filename = f"<fp8_inductor {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     scope = {**namespace, "__name__": __name__}
     exec(compile(source, filename, "exec"), scope)
-    return scope[source.removeprefix("def ").partition("(")[0]]
+    return scope[name_of(source)]
 
 
 @functools.cache

@@ -8,13 +8,12 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
-import triton
 
-from fp8_inductor.kernels import device
+from fp8_inductor.kernels import device, specialized
 from fp8_inductor.kernels.program import Choice, Extent, Layout
 
 Key = TypeVar("Key", bound=Hashable)
-_CYCLES_PER_LAUNCH = 150_000  # longer than a slow host takes to queue one
+_CYCLES_PER_LAUNCH = 400_000  # longer than a slow host takes to queue one
 
 
 class EagerHost:
@@ -22,17 +21,18 @@ class EagerHost:
 
     tune = False
 
-    def __init__(self) -> None:
-        self.multiprocessors = torch.cuda.get_device_properties().multi_processor_count
-        self.launches: list[Callable[[], object]] = []
-        # Descriptors that are made on the device need memory to live in.
-        triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))
+    def __init__(self, where: torch.device, specializes: bool = False) -> None:
+        self.where, self.specializes = where, specializes
+        self.multiprocessors = (
+            torch.cuda.get_device_properties(where).multi_processor_count if where.type == "cuda" else 1
+        )
+        self.launches: list[functools.partial[Any]] = []
 
     def layout(self, tensor: torch.Tensor) -> Layout:
         return Layout(tuple(tensor.shape), tensor.stride(), tensor.data_ptr() % 16 == 0)
 
     def empty(self, shape: Sequence[Extent], dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty([int(size) for size in shape], dtype=dtype, device="cuda")
+        return torch.empty([int(size) for size in shape], dtype=dtype, device=self.where)
 
     def launch(self, source: str, arguments: dict[str, Any], choices: Sequence[Choice]) -> None:
         choice = choices[0]
@@ -41,7 +41,14 @@ class EagerHost:
             functools.partial(kernel, **arguments, **choice.constants, num_warps=choice.warps, num_stages=choice.stages)
         )
 
+    def launch_specialized(self, source: str, arguments: dict[str, Any]) -> None:
+        tensors = [held for held in arguments.values() if isinstance(held, torch.Tensor)]
+        self.launches.append(
+            functools.partial(specialized.launch, source, tensors, [*arguments.values()][len(tensors) :])
+        )
+
     def __call__(self) -> None:
+        specialized.allow_descriptors()
         for launch in self.launches:
             launch()
 

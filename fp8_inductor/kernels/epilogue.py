@@ -7,17 +7,18 @@ only writes the scales, does again the rows whose bound was too loose.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from fp8_inductor.kernels.program import Choice, Host, Output, Program, Value, ceil_div, is_static, walk
-from fp8_inductor.kernels.writer import Writer, column_mask, indent, row_strides
+from fp8_inductor.kernels import pingpong
+from fp8_inductor.kernels.program import Choice, Extent, Host, Output, Program, Value, ceil_div, walk
+from fp8_inductor.kernels.writer import Writer, column_mask, indent
 
 _ROWS = 128
 _DEPTH = 128
-TMA_STORES = TMA_LOADS = True
+_SWIZZLE = 16
 
 
 class _TileWriter(Writer):
@@ -31,6 +32,8 @@ class _TileWriter(Writer):
         self.head: list[str] = []
         self.dots = sorted(program.values("dot"), key=lambda dot: dot.detail)
         self.depth = self.layouts[self.dots[0].detail[0]].sizes[-1]
+        self.tile = (_ROWS, 128 // len(self.dots))
+        self.before: list[str] = []
         self.names.update({dot: f"parts{i}[part]" for i, dot in enumerate(self.dots)})
 
     def descriptor(self, pointer: str, rows: object, columns: object, stride: object, block: str) -> str:
@@ -38,23 +41,14 @@ class _TileWriter(Writer):
         return self.assign(text, self.head)
 
     def load(self, value: Value) -> str:
-        source, *rest = value.detail
-        layout = self.layouts[source.index]
-        pairs = row_strides(layout, source.leading) if value.is_full else []
-        if self.tma and TMA_LOADS and not rest and len(pairs) == 1 and layout.aligned and layout.strides[-1] == 1:
-            stride = pairs[0][1]
-            if (
-                value.dtype != torch.bool
-                and is_static(stride)
-                and stride > 0
-                and stride * value.dtype.itemsize % 16 == 0
-            ):
-                tiles = self.descriptor(self.input(source.index), self.rows, self.program.width, stride, "ROWS, PART")
-                return f"{tiles}.load([top, left + part * PART])"
-        return super().load(value)
+        stride = self.tile_stride(value) if self.tma else None
+        if stride is None:
+            return super().load(value)
+        tiles = self.descriptor(self.input(value.detail[0].index), self.rows, self.program.width, stride, "ROWS, PART")
+        return f"{tiles}.load([top, left + part * PART])"
 
     def store(self, output: Output, pointer: str, only: str = "") -> str:
-        if not self.tma or not TMA_STORES or output.kind != "full" or output.dtype == torch.bool:
+        if not self.tma or output.kind != "full" or output.dtype == torch.bool:
             return super().store(output, pointer, only)
         tiles = self.descriptor(pointer, self.rows, self.program.width, self.program.width, "ROWS, PART")
         return f"{tiles}.store([top, left + part * PART], {self.converted(output)})"
@@ -84,20 +78,35 @@ class _TileWriter(Writer):
     def row_lines(self) -> list[str]:
         return [f"row = (top + tl.arange(0, ROWS)[:, None]).to({self.index_type})", f"row_ok = row < {self.rows}"]
 
-    def over_parts(self, lines: Sequence[str]) -> list[str]:
+    def over_parts(self, write: Callable[[], None]) -> None:
+        """`write` adds the lines for one part of a tile's columns."""
+        outer, self.lines = self.lines, []
+        write()
         start = ["column = left + part * PART + tl.arange(0, PART)[None, :]", column_mask(self.program.width, "BLOCK")]
-        return [
+        self.lines = [
+            *outer,
             *(f"parts{i} = column_parts(sum{i}, BLOCK // PART)" for i in range(len(self.dots))),
             "for part in tl.static_range(BLOCK // PART):",
-            *indent([*start, *lines]),
+            *indent(start + self.lines),
         ]
 
+    def choice(self, warps: int, grid: tuple[Extent, ...]) -> Choice:
+        height, block = self.tile
+        return Choice({"ROWS": height, "BLOCK": block, "DEPTH": _DEPTH, "PART": block // 2}, warps, 3, grid)
 
-def _choice(program: Program, host: Host) -> Choice:
-    """Two programs to a multiprocessor, so that one's epilogue runs beside the other's main loop."""
-    block = 128 // len(program.values("dot"))
-    constants = {"ROWS": _ROWS, "BLOCK": block, "DEPTH": _DEPTH, "PART": block // 2, "SWIZZLE": 16, "FLATTEN": 0}
-    return Choice(constants, 4, 3, (2 * host.multiprocessors,))
+    def launch_tiles(self) -> None:
+        """Two programs to a multiprocessor, so that one's epilogue runs beside the other's main loop."""
+        tile = [f"tile_m, tile_n = swizzled(tile, tiles_m, tiles_n, {_SWIZZLE})", "top = tile_m * ROWS"]
+        tile += ["left = tile_n * BLOCK", *self.products(), *self.row_lines(), *self.before, *self.lines]
+        body = [
+            *self.head,
+            f"tiles_m = tl.cdiv({self.rows}, ROWS)",
+            f"tiles_n = tl.cdiv({self.program.width}, BLOCK)",
+            # With one stage, the stores reuse the main loop's shared memory.
+            "for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), num_stages=1):",
+            *indent(tile),
+        ]
+        self.launch("fp8_mm", body, [self.choice(4, (2 * self.host.multiprocessors,))])
 
 
 def _peak(guard: Value) -> Value:
@@ -110,7 +119,11 @@ def _redo(
 ) -> None:
     writer = _TileWriter(program, inputs, host, tma=False)
     changed = []
-    for guard, tensor in peaks.items():
+    for guard, (tensor, proven) in peaks.items():
+        # Read and not worked out again: a last bit's difference could double a power of 2.
+        writer.names[guard.args[0]] = writer.assign(
+            f"tl.load({writer.argument('proven', proven)} + row, row_ok)", writer.lines
+        )
         count = host.layout(tensor).sizes[0]
         writer.lines += [
             "peak = tl.zeros((ROWS, 16), tl.int32)",
@@ -125,33 +138,31 @@ def _redo(
         changed.append(f"(({writer.name(guard)} != {writer.name(guard.args[0])}) & ({peak} != 0.0))")
     pointers = [(output, writer.argument("out", tensor)) for output, tensor in late]
     scales = [writer.store(out, pointer, "tl.program_id(1) == 0") for out, pointer in pointers if out.kind != "full"]
-    check, writer.lines = [*writer.lines, *scales, f"redo = row_ok & ({' | '.join(changed)})"], []
-    stores = [writer.store(out, pointer, "redo") for out, pointer in pointers if out.kind == "full"]
-    tile = [*writer.products(), *writer.over_parts(writer.lines + stores)]
+    check = [*writer.lines, *scales, f"redo = row_ok & ({' | '.join(changed)})"]
+
+    def write() -> None:
+        stores = [writer.store(out, pointer, "redo") for out, pointer in pointers if out.kind == "full"]
+        writer.lines += stores
+
+    writer.lines = writer.products()
+    writer.over_parts(write)
     loop = f"for left in range(tl.program_id(1) * BLOCK, {program.width}, tl.num_programs(1) * BLOCK):"
     body = ["top = tl.program_id(0) * ROWS", *writer.row_lines(), *check]
-    body += ["if tl.max(tl.max(redo.to(tl.int32), 1), 0) > 0:", *indent([loop, *indent(tile)])]
-    block = 128 // len(writer.dots)
-    shares = min(ceil_div(program.width, block), ceil_div(2 * host.multiprocessors, ceil_div(program.rows_hint, _ROWS)))
-    constants = {"ROWS": _ROWS, "BLOCK": block, "DEPTH": _DEPTH, "PART": block // 2}
-    writer.launch("fp8_redo", body, [Choice(constants, 8, 3, (ceil_div(program.rows, _ROWS), shares))])
+    body += ["if tl.max(tl.max(redo.to(tl.int32), 1), 0) > 0:", *indent([loop, *indent(writer.lines)])]
+    shares = min(
+        ceil_div(program.width, writer.tile[1]), ceil_div(4 * host.multiprocessors, ceil_div(program.rows_hint, _ROWS))
+    )
+    writer.launch("fp8_redo", body, [writer.choice(8, (ceil_div(program.rows, _ROWS), shares))])
 
 
 def run(program: Program, inputs: Sequence[Any], host: Host) -> list[Any]:
-    writer = _TileWriter(program, inputs, host, tma=True)
-    choice = _choice(program, host)
-    height, block = choice.constants["ROWS"], choice.constants["BLOCK"]
+    specialized = pingpong.takes(program) and host.specializes
+    writer = pingpong.PingPongWriter(program, inputs, host) if specialized else _TileWriter(program, inputs, host, True)
+    height, block = writer.tile
     guards = program.values("guard")
-    before, after, peaks = [], [], {}
-    for i, guard in enumerate(guards):
-        writer.names[guard] = writer.name(guard.args[0])
-        peaks[guard] = host.empty((ceil_div(program.width, block), program.rows), torch.int32)
-        before.append(f"peak{i} = tl.zeros((ROWS,), tl.int32)")
-        magnitudes = writer.masked(_peak(guard))
-        writer.lines.append(f"peak{i} = tl.maximum(peak{i}, tl.max({magnitudes}.to(tl.int32, bitcast=True), 1))")
-        where = f"{writer.argument('out', peaks[guard])} + tile_n * {writer.rows} + row"
-        after.append(f"tl.store({where}, peak{i}[:, None], row_ok)")
-    tensors, late = [], []
+    by_tile = (ceil_div(program.width, block), program.rows)
+    peaks = {guard: (host.empty(by_tile, torch.int32), host.empty((program.rows,), torch.float32)) for guard in guards}
+    tensors, stored, late = [], [], []
     for output in program.outputs:
         guarded = any(value in guards for value in walk([output.value]))
         if guarded and output.kind != "full":
@@ -159,27 +170,30 @@ def run(program: Program, inputs: Sequence[Any], host: Host) -> list[Any]:
         else:
             tensor, pointer = writer.allocate(output, ceil_div(program.rows, height))
             tensors.append(tensor)
+            stored.append((output, pointer))
+        if guarded:
+            late.append((output, tensors[-1]))
+    writer.before += [f"peak{i} = (row * 0).to(tl.int32)" for i in range(len(guards))]
+
+    def write() -> None:
+        for i, guard in enumerate(guards):
+            writer.names[guard] = writer.name(guard.args[0])
+            largest = f"tl.reduce({writer.masked(_peak(guard))}, 1, larger)[:, None].to(tl.int32, bitcast=True)"
+            writer.lines.append(f"peak{i} = tl.maximum(peak{i}, {largest})")
+        for output, pointer in stored:
             if output.kind == "column_sum":
                 total = f"tl.sum(tl.where(row_ok, {writer.number(output.value)}, 0.0), 0)[None, :]"
                 line = f"tl.store({pointer} + tile_m * {program.width} + column, {total}, column_ok)"
             else:
                 line = writer.store(output, pointer)
             writer.lines.append(line)
-        if guarded:
-            late.append((output, tensors[-1]))
-    locate = "tile_m, tile_n = swizzled({}, tiles_m, tiles_n, SWIZZLE)\ntop = tile_m * ROWS\nleft = tile_n * BLOCK"
-    # The epilogue counts tiles for itself, or the next tile's loads could not start before it ends.
-    tile = [locate.format("tile"), *writer.products(), "finished += tl.num_programs(0)", locate.format("finished")]
-    tile += [*writer.row_lines(), *before, *writer.over_parts(writer.lines), *after]
-    body = [
-        *writer.head,
-        f"tiles_m = tl.cdiv({writer.rows}, ROWS)",
-        f"tiles_n = tl.cdiv({program.width}, BLOCK)",
-        "finished = tl.program_id(0) - tl.num_programs(0)",
-        "for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), flatten=FLATTEN != 0, num_stages=None if FLATTEN else 1):",
-        *indent(tile),
-    ]
-    writer.launch("fp8_mm", body, [choice])
+
+    writer.over_parts(write)
+    for i, (guard, pair) in enumerate(peaks.items()):
+        peak, proven = (writer.argument("out", tensor) for tensor in pair)
+        writer.lines.append(f"tl.store({peak} + tile_n * {writer.rows} + row, peak{i}, row_ok)")
+        writer.lines.append(f"tl.store({proven} + row, {writer.name(guard)}, row_ok & (tile_n == 0))")
+    writer.launch_tiles()
     if guards:
         _redo(program, inputs, host, late, peaks)
     return writer.finish(tensors)

@@ -17,7 +17,7 @@ from torch._inductor.lowering import lowerings, make_fallback
 from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplate, autotune_select_algorithm, realize_inputs
 from torch._inductor.virtualized import V
 
-from fp8_inductor.kernels import device, ops
+from fp8_inductor.kernels import device, ops, probe
 from fp8_inductor.kernels.program import Choice, Extent, Layout
 
 __all__ = [
@@ -118,6 +118,18 @@ class _Launch(ir.UserDefinedTritonKernel):
         return False
 
 
+class _SpecializedLaunch(_Launch):
+    def __init__(self, source: str, arguments: dict[str, Any]) -> None:
+        super().__init__(None, [], arguments)
+        self.source = source
+
+    def codegen(self, wrapper: Any) -> None:
+        held = [self.get_kwargs_value(name) for name in self.ordered_kwargs_for_cpp_kernel]
+        tensors = ", ".join(each.codegen_reference() for each in held if isinstance(each, ir.IRNode))
+        sizes = ", ".join(wrapper.codegen_sizevar(each) for each in held if not isinstance(each, ir.IRNode))
+        wrapper.writeline(f"torch.ops.fp8_inductor.launch.default({self.source!r}, [{tensors}], [{sizes}])")
+
+
 class InductorHost:
     """Adds buffers and launches to the graph that Inductor is lowering."""
 
@@ -125,6 +137,10 @@ class InductorHost:
         self.where = where
         self.multiprocessors = multiprocessors
         self.tune = bool(inductor_config.max_autotune or inductor_config.max_autotune_pointwise)
+
+    @property
+    def specializes(self) -> bool:
+        return not V.graph.cpp_wrapper and probe.specializes(self.where)
 
     def layout(self, tensor: Any) -> Layout:
         sizes, strides = (tuple(map(_simplified, extents)) for extents in (tensor.get_size(), tensor.get_stride()))
@@ -138,3 +154,6 @@ class InductorHost:
     def launch(self, source: str, arguments: dict[str, Any], choices: Sequence[Choice]) -> None:
         kernel = _tuned(source, tuple((tuple(c.constants.items()), c.warps, c.stages) for c in choices))
         _Launch(kernel, [[*choice.grid, 1, 1][:3] for choice in choices], arguments)
+
+    def launch_specialized(self, source: str, arguments: dict[str, Any]) -> None:
+        _SpecializedLaunch(source, arguments)

@@ -35,7 +35,7 @@ ARITHMETIC = {
     "log": "tl.log({0})",
     "erf": "tl.erf({0})",
     "tanh": "libdevice.tanh({0})",
-    "sigmoid": "tl.sigmoid({0})",
+    "sigmoid": "sigmoid({0})",
     "relu": "tl.where({0} < 0.0, 0.0, {0})",
     "maximum": _MAXIMUM,
     "minimum": _MINIMUM,

@@ -113,11 +113,17 @@ class Host(Protocol):
     multiprocessors: int
     tune: bool  # try several choices in place of the rule's one
 
+    @property
+    def specializes(self) -> bool:
+        """Whether it can launch Gluon."""
+
     def layout(self, tensor: Any) -> Layout: ...
 
     def empty(self, shape: Sequence[Extent], dtype: torch.dtype) -> Any: ...
 
     def launch(self, source: str, arguments: dict[str, Any], choices: Sequence[Choice]) -> None: ...
+
+    def launch_specialized(self, source: str, arguments: dict[str, Any]) -> None: ...
 
 
 def is_static(extent: Extent) -> bool:

@@ -32,7 +32,7 @@ def _prepared(tile: Tile | None, tensors: Sequence[torch.Tensor]) -> tuple[Calla
     """A call that runs the matmul, and its result."""
     if tile is None:
         return functools.partial(_library, *tensors), _library(*tensors)
-    host = EagerHost()
+    host = EagerHost(tensors[0].device)
     if tile.tma:
         result = template.run(tensors, host, tile, torch.bfloat16)
     else:

@@ -15,6 +15,7 @@ TABLE_VERSION = 1
 HOPPER_TABLE = Path(__file__).with_name("hopper.json")
 SWIZZLES = (4, 8, 16, 32)
 FEW_TOKENS = 128
+_DEEPEST_EPILOGUE = 4096
 _NEAR = 1.0  # the farthest that a table's entry reaches: log2 of the ratio, summed over M, N and K
 
 Shape = tuple[int, int, int]
@@ -49,21 +50,26 @@ def streaming_tiles(shape: Shape) -> list[Tile]:
     """For few tokens, the rule's choice first. Narrow tiles keep every multiprocessor reading weights."""
     m, n, _ = shape
     height = max(16, 1 << (m - 1).bit_length())
-    narrow = [Tile(64, 32, 256, 6, 4, 1, tma=False), Tile(height, 64, 256, 4, 4, 1, tma=False)]
-    wide = [Tile(height, 128, 128, 4, 4, 1, tma=False)]
-    return narrow + wide if n <= 8192 else wide + narrow
+    # With one program to a multiprocessor, a deep pipeline keeps enough bytes in flight. With more, it keeps them apart.
+    deep = Tile(height, 64, 256, 8, 4, 1, tma=False) if height <= 32 else Tile(height, 64, 128, 6, 4, 1, tma=False)
+    narrow, shallow = Tile(max(64, height), 32, 256, 4, 4, 1, tma=False), Tile(height, 64, 256, 4, 4, 1, tma=False)
+    wide = Tile(height, 128, 128, 4, 4, 1, tma=False)
+    if n > 8192:
+        return [wide, shallow, deep, narrow]
+    return [narrow, deep, shallow, wide] if n <= 4096 and height > 32 else [deep, narrow, shallow, wide]
 
 
 def _large_tiles(shape: Shape) -> list[Tile]:
     """The rule's choice first."""
     m, n, _ = shape
-    large = [
-        Tile(128, 256, 128, 4, 8, 16, parts=2),
-        Tile(256, 128, 128, 4, 8, 8, parts=2),
-        Tile(128, 256, 128, 3, 8, 16),
-    ]
+    large = [Tile(128, 256, 128, 3, 8, 16), Tile(128, 256, 128, 4, 8, 16, parts=2)]
     small = [Tile(128, 128, 128, 3, 4, 16, parts=2, resident=2), Tile(64, 128, 128, 4, 4, 8, resident=2)]
     return large + small if m * n >= 100 * 128 * 256 else small + large
+
+
+def epilogue_pays(tokens: int, depth: int) -> bool:
+    """Whether the pass that an epilogue saves is worth more than the library's lead, which grows with the depth."""
+    return tokens > FEW_TOKENS and depth <= _DEEPEST_EPILOGUE
 
 
 def promoting_tile() -> Tile:
@@ -128,6 +134,10 @@ class Picker:
     backend: str = "auto"
     swizzles: tuple[int, ...] = ()
     table: str | None = None
+
+    @property
+    def chooses_freely(self) -> bool:
+        return self.backend == "auto" and not self.swizzles
 
     def _entry(self, shape: Shape, streaming: bool) -> Entry:
         for table in [self.table, HOPPER_TABLE] if self.table else [HOPPER_TABLE]:

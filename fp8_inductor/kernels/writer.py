@@ -119,7 +119,7 @@ class Writer:
         if op in ("row_sum", "row_max"):
             return self.reduce(value)
         if op == "round":
-            return f"{self.name(args[0])}.to({TRITON_TYPES[value.dtype]}).to(tl.float32)"
+            return f"{self._narrowed(args[0], value.dtype)}.to(tl.float32)"
         if op == "scale_for":
             return pointwise.scale_for(self.name(args[0]), *value.detail)
         if op == "tanh" and value not in self._exact:
@@ -157,6 +157,16 @@ class Writer:
             text = f"tl.where({self.column} < {source.start}, {text}, {self._load_source(value, source, True)})"
         return text
 
+    def tile_stride(self, value: Value) -> int | None:
+        """The distance between a load's rows, if TMA can read it."""
+        source, *rest = value.detail
+        layout = self.layouts[source.index]
+        pairs = row_strides(layout, source.leading) if value.is_full and value.dtype != torch.bool else []
+        if rest or len(pairs) != 1 or not layout.aligned or layout.strides[-1] != 1 or not is_static(pairs[0][1]):
+            return None
+        stride = int(pairs[0][1])
+        return stride if stride > 0 and stride * value.dtype.itemsize % 16 == 0 else None
+
     def _load_source(self, value: Value, source: Source, partial: bool) -> str:
         layout = self.layouts[source.index]
         terms, masks = [self.input(source.index)], []
@@ -177,8 +187,17 @@ class Writer:
         return f"tl.load({', '.join([' + '.join(terms), *([' & '.join(masks)] if masks else [])])})"
 
     def converted(self, output: Output) -> str:
-        name = self.name(output.value)
-        return name if output.dtype in FP8 else f"{name}.to({TRITON_TYPES[output.dtype]})"
+        value = output.value
+        if output.dtype in FP8:
+            return self.name(value)
+        return self._narrowed(
+            value.args[0] if value.op == "round" and value.dtype == output.dtype else value, output.dtype
+        )
+
+    def _narrowed(self, value: Value, dtype: torch.dtype) -> str:
+        if dtype == torch.bfloat16 and value.is_full and value.dtype.is_floating_point:
+            return f"to_bfloat16({self.number(value)})"
+        return f"{self.name(value)}.to({TRITON_TYPES[dtype]})"
 
     def store(self, output: Output, pointer: str, only: str = "") -> str:
         """The line that stores a value as it is laid out. `only` narrows the mask."""

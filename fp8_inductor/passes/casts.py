@@ -69,14 +69,15 @@ class Caster:
         if key not in self._operands:
             stored = matrix if scale.proof else as_stored(build, matrix)
             factor = self._scale(build, stored, scale)
-            data = self.cast(build, stored, factor, scale.dtype)
+            data = self.cast(build, stored, factor, scale.dtype, clips=bool(scale.given))
             self._operands[key] = Operand(data, swap(build, factor) if stored.transposed else factor)
         return self._operands[key]
 
-    def cast(self, build: Builder, stored: Matrix, factor: fx.Node, dtype: torch.dtype) -> fx.Node:
-        """`factor` is laid out like `stored.node`."""
+    def cast(self, build: Builder, stored: Matrix, factor: fx.Node, dtype: torch.dtype, clips: bool = False) -> fx.Node:
+        """`factor` is laid out like `stored.node`. No proof takes its norms from bytes that may be clipped."""
         data = build(ops.cast, stored.node, factor, dtype)
-        self._bytes.setdefault(_unconverted(stored.node), []).append(Operand(data, factor))
+        if not clips:
+            self._bytes.setdefault(_unconverted(stored.node), []).append(Operand(data, factor))
         return build(ops.transpose, data) if stored.transposed else data
 
     def stored(self, real: fx.Node, operand: Operand) -> Operand:

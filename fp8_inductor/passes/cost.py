@@ -1,7 +1,8 @@
-"""The cost rule: an estimate of a linear's speed in FP8 over its speed as it stands."""
+"""The cost rule: estimates of a linear's time on the device, and of a graph's time on the host, with and without FP8."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fp8_inductor.kernels.targets import Target
@@ -11,7 +12,8 @@ _FP8_SPEEDUP = 1.8
 _FP32_SLOWDOWN = 2.0  # of TF32, the fastest that an fp32 matmul can be
 _KERNEL_SECONDS = 2.5e-6  # the least that any kernel takes on the device
 _MATMUL_SECONDS = 4e-6  # a matmul's start and tail
-_LAUNCH_SECONDS = 16e-6  # what the host spends on one launch, unless CUDA graphs replay it
+_LAUNCH_SECONDS = 30e-6  # what the host spends on one launch, unless CUDA graphs replay it
+_CALL_SECONDS = 80e-6  # and on entering a graph
 WORTHWHILE = 1.05
 
 
@@ -23,11 +25,14 @@ class Work:
     inputs: int
     itemsize: int
     stored: bool  # the weight is in FP8 already
+    trainable: bool
     fused_input: bool  # the input's cast runs inside a kernel that would run anyway
     siblings: int  # how many linears share that cast
 
 
-def _seconds(work: Work, target: Target, cudagraphs: bool, *, fp8: bool, training: bool) -> float:
+def _cost(work: Work, target: Target, *, fp8: bool, training: bool) -> tuple[float, float]:
+    """Seconds on the device, and launches."""
+    training &= work.trainable
     x, w, y = (
         work.batch * size
         for size in (work.tokens * work.inputs, work.outputs * work.inputs, work.tokens * work.outputs)
@@ -45,22 +50,55 @@ def _seconds(work: Work, target: Target, cudagraphs: bool, *, fp8: bool, trainin
         extra += [] if work.fused_input else [(1 / work.siblings, cast * x / work.siblings)]
         extra += [] if work.stored else [(1, cast * w)]
         if training:
-            # The weight's common scale and second cast, the gradient's two layouts, and the input's transpose.
-            extra += [(3, cast * w), (2, 2 * y + work.itemsize * y / 2), (2 / work.siblings, cast * x / work.siblings)]
+            # The weight's second cast, the gradient's two layouts, and the input's common scale and transpose.
+            extra += [(1, cast * w), (1, 2 * y + work.itemsize * y / 2), (2 / work.siblings, cast * x / work.siblings)]
     elif work.stored:
         extra += [(1, cast * w)]
     launches = sum(count for count, _ in extra)
     device += launches * _KERNEL_SECONDS + sum(moved for _, moved in extra) / target.bandwidth
-    return device if cudagraphs else max(device, (len(matmuls) + launches) * _LAUNCH_SECONDS)
+    # Models run about one other kernel for each matmul.
+    return device, 2 * len(matmuls) + launches
 
 
-def estimate_gain(work: Work, target: Target, cudagraphs: bool, trainable: bool) -> float:
-    """The lesser of the gains in inference and, for a weight that can be trained, in training.
+# Each estimate is the lesser of those for inference and training: a forward's decisions must not depend on grad mode.
 
-    One figure serves both because a forward's decisions must not depend on grad mode.
-    """
+
+def device_gain(work: Work, target: Target) -> float:
     return min(
-        _seconds(work, target, cudagraphs, fp8=False, training=training)
-        / _seconds(work, target, cudagraphs, fp8=True, training=training)
-        for training in {False, trainable}
+        _cost(work, target, fp8=False, training=training)[0] / _cost(work, target, fp8=True, training=training)[0]
+        for training in (False, True)
     )
+
+
+def affordable(candidates: Sequence[Work], others: Sequence[Work], target: Target) -> list[bool]:
+    """Which candidates to convert without CUDA graphs, where a graph takes as long as the slower of host and device.
+
+    `others` are the graph's linears that stay as they are.
+    """
+
+    def total(works: Sequence[Work], training: bool) -> list[float]:
+        costs = [_cost(work, target, fp8=False, training=training) for work in works]
+        return [sum(cost[0] for cost in costs), sum(cost[1] for cost in costs)]
+
+    def change(work: Work, training: bool) -> list[float]:
+        before, after = (_cost(work, target, fp8=fp8, training=training) for fp8 in (False, True))
+        return [after[0] - before[0], after[1] - before[1]]
+
+    def seconds(device: float, launches: float) -> float:
+        return max(device, _CALL_SECONDS + launches * _LAUNCH_SECONDS)
+
+    # Equal linears are taken together, those that save the most first.
+    kinds = sorted(dict.fromkeys(candidates), key=lambda work: change(work, True)[0])
+    totals = {training: total([*candidates, *others], training) for training in (False, True)}
+    plain = {training: seconds(*sums) for training, sums in totals.items()}
+    best, taken = WORTHWHILE, 0
+    for count, kind in enumerate(kinds, start=1):
+        for training, sums in totals.items():
+            sums[:] = [
+                old + candidates.count(kind) * new for old, new in zip(sums, change(kind, training), strict=True)
+            ]
+        gain = min(plain[training] / seconds(*sums) for training, sums in totals.items())
+        if gain >= best:
+            best, taken = gain, count
+    # What adds no launches costs the host nothing.
+    return [work in kinds[:taken] or work.stored for work in candidates]

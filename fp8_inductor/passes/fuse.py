@@ -20,11 +20,11 @@ from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fp8_inductor.internals import detect_fake_mode, select_decomp_table, stable_topological_sort
-from fp8_inductor.kernels import align, common, epilogue, matmul, ops, rowwise, streaming, tiled
+from fp8_inductor.kernels import align, common, epilogue, matmul, ops, pingpong, probe, rowwise, streaming, tiled
 from fp8_inductor.kernels.inductor import InductorHost, as_lowering, dense, in_memory
 from fp8_inductor.kernels.program import Host
 from fp8_inductor.kernels.targets import Target
-from fp8_inductor.kernels.tuning import FEW_TOKENS, Picker, Shape
+from fp8_inductor.kernels.tuning import FEW_TOKENS, Picker, Shape, epilogue_pays
 from fp8_inductor.passes.builder import value
 from fp8_inductor.passes.nodes import first_input, hint, shape
 from fp8_inductor.passes.regions import SEEDS, Grower, Region, result_of
@@ -141,6 +141,15 @@ class _Fusion:
             kernel = functools.partial(common.run, lengths=[shape(node)[0] for node in group])
             self._launch(kernel, [first_input(node) for node in group], range(len(group)), group)
 
+    def epilogues(self, matmuls: Iterable[fx.Node]) -> None:
+        grower = Grower(self.rank, self.is_fusable)
+        for node in matmuls:
+            tokens, _, depth = _example(node)
+            if self.picker.chooses_freely and node.users and self.is_fusable(node) and epilogue_pays(tokens, depth):
+                region = grower.grow_from_matmul(node)
+                if region and pingpong.takes(translate(region)[0]) and probe.specializes(value(node).device):
+                    self.replace(region)
+
     def regions(self, seeds: Iterable[fx.Node]) -> None:
         grower = Grower(self.rank, self.is_fusable)
         for seed in seeds:
@@ -195,6 +204,7 @@ def fuse(
             fusion = _Fusion(graph, target, picker)
             fusion.regions(present(*SEEDS))
             fusion.common_scales(present(ops.common_scale))
+            fusion.epilogues(present(ops.scaled_mm))
             fusion.stream(present(ops.scaled_mm))
             stable_topological_sort(graph)
             for node in present(ops.align):

@@ -45,8 +45,9 @@ class Keeper:
             node = pending.pop()
             if not is_tensor(node) or (hint(value(node).numel()) or size) * 8 <= size or not shape(node):
                 continue  # row statistics and affine terms: small enough to keep
-            if not is_copy(node) and (node in self._needed or node in self._weights) and not _is_from_an_input(node):
+            if not is_copy(node) and (node in self._needed or node in self._weights):
                 read.add(node)
+                steps += [node] if node not in self._weights and _is_from_an_input(node) else []
                 continue
             if not (is_copy(node) or is_pointwise(node)) or len(steps) == _LONGEST_RECIPE:
                 return None

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx
 
-from fp8_inductor.kernels import ops
+from fp8_inductor.kernels import ops, probe
 from fp8_inductor.kernels.targets import TARGETS, Target, detect
-from fp8_inductor.kernels.tuning import FEW_TOKENS
+from fp8_inductor.kernels.tuning import epilogue_pays
 from fp8_inductor.names import matches
 from fp8_inductor.options import Options
 from fp8_inductor.passes import cost
@@ -27,6 +27,8 @@ from fp8_inductor.passes.match import Linear, Matmul
 from fp8_inductor.passes.nodes import hint, identity, is_pointwise, origin, shape
 from fp8_inductor.passes.producers import producer
 from fp8_inductor.passes.scales import Scale, Scales
+
+_HOST_BOUND = "FP8 would be slower: its extra launches outlast this graph's work, unless CUDA graphs replay them"
 
 
 @dataclass
@@ -82,6 +84,7 @@ class Planner:
         cudagraphs: bool,
     ) -> None:
         self._graph, self._weights, self._options, self._cudagraphs = graph, weights, options, cudagraphs
+        self._everything = everything
         self._exclusions = Exclusions(graph, everything, weights)
         names = {node: held.name for node, held in weights.items() if node.op == "placeholder"}
         names |= {n: held.name.removesuffix("_fp8") for n, held in weights.items() if n.target is ops.dequantize}
@@ -100,20 +103,35 @@ class Planner:
                 return f"{card.name} has no FP8 units"
         return ""
 
-    def _gain(self, linear: Linear, target: Target) -> float:
+    def _work(self, linear: Linear) -> cost.Work:
         tokens, outputs, inputs = (hint(size) for size in linear.sizes)
-        source = origin(linear.input.node)
-        work = cost.Work(
-            batch=hint(linear.batch) or 1 if linear.is_batched else 1,
+        return cost.Work(
+            batch=hint(linear.batch) if linear.is_batched else 1,
             tokens=tokens,
             outputs=outputs,
             inputs=inputs,
             itemsize=value(linear.node).dtype.itemsize,
             stored=stored_weight(linear) is not None,
-            fused_input=is_pointwise(source),
+            trainable=_is_trainable(linear),
+            fused_input=is_pointwise(origin(linear.input.node)),
             siblings=self._siblings[identity(linear.input.node)],
         )
-        return cost.estimate_gain(work, target, self._cudagraphs, _is_trainable(linear))
+
+    def _is_forced(self, linear: Linear) -> bool:
+        return self._options.force or _selected(self._options.include, linear) is not None
+
+    def _spare_the_host(self, decisions: Sequence[Decision]) -> None:
+        """Leaves alone the linears whose extra launches would make the device wait for the host."""
+        candidates = [each for each in decisions if each.converted and not self._is_forced(each.linear)]
+        target = next((each.target for each in candidates if each.target), None)
+        if self._cudagraphs or target is None:
+            return
+        chosen = {each.linear.node for each in candidates}
+        others = [self._work(linear) for linear in self._everything if linear.node not in chosen]
+        verdicts = cost.affordable([self._work(each.linear) for each in candidates], others, target)
+        for decision, affordable in zip(candidates, verdicts, strict=True):
+            if not affordable:
+                decision.reasons = dict.fromkeys(decision.reasons, _HOST_BOUND)
 
     def _decide(self, linear: Linear) -> Decision:
         options = self._options
@@ -124,8 +142,8 @@ class Planner:
         if not reason and not _selected(options.include, linear):
             reason = self._exclusions.reason(linear)
         if not reason and decision.target:
-            decision.gain = self._gain(linear, decision.target)
-            if decision.gain < cost.WORTHWHILE and not options.force and not _selected(options.include, linear):
+            decision.gain = cost.device_gain(self._work(linear), decision.target)
+            if decision.gain < cost.WORTHWHILE and not self._is_forced(linear):
                 reason = f"FP8 would be slower, or no faster: an estimated {decision.gain:.2f}x"
         for matmul in linear.matmuls:
             decision.reasons[matmul.role] = reason or self._role_reason(linear, matmul.role)
@@ -153,10 +171,15 @@ class Planner:
             return False
         if not decision.fast[matmul.role] or matmul.swapped or len(shape(matmul.node)) == 3:
             return False
-        return target is None or (target.is_hopper and (hint(decision.linear.sizes[0])) > FEW_TOKENS)
+        if target is None:
+            return True
+        tokens, outputs, inputs = map(hint, decision.linear.sizes)
+        pays = epilogue_pays(tokens, inputs if matmul.role == "forward" else outputs)
+        return target.is_hopper and pays and probe.specializes(value(matmul.node).device)
 
     def plan(self, linears: Sequence[Linear]) -> list[Decision]:
         decisions = [self._decide(linear) for linear in linears]
+        self._spare_the_host(decisions)
         active = [decision for decision in decisions if decision.converted]
         reused: dict[Hashable, bool] = {}  # by input: siblings share its bytes, so they must agree
         for decision in active:

@@ -63,6 +63,7 @@ class Grower:
                 return True
             if node.target is aten.amax.default:
                 return _guards_peak(node)
+            return frame.is_elementwise(node)
         # Each tile of a row would work the row's own values out again, so those are left to a kernel of their own.
         span = frame.span(node)
         return frame.is_elementwise(node) and (bool(span and span[1]) or node.target in VIEWS | COPIES | CONSTANTS)
@@ -154,6 +155,20 @@ class Grower:
                 grown = self._extended(region, node, set())
                 region = region if self._circular(grown) else grown
         return region
+
+    def grow_from_matmul(self, matmul: fx.Node) -> Region | None:
+        """A matmul with the elementwise ops that alone use its result, where they would be a kernel of their own."""
+        frame, last, works = Frame.of(matmul), matmul, False
+        if frame is None:
+            return None
+        tail = None
+        while len(last.users) == 1 and frame.is_full(user := next(iter(last.users))) and frame.is_elementwise(user):
+            last, works = user, works or user.target not in VIEWS | COPIES
+            tail = user if works and user.target not in VIEWS and value(user).is_contiguous() else tail
+        if tail is None or not all(map(_needs_memory, tail.users)):
+            return None
+        region = self._cone("matmul", frame, tail)
+        return region if matmul in region.members and region.stored == [tail] and _is_sound(region) else None
 
     def grow(self, seed: fx.Node) -> Region | None:
         frame = Frame.of(first_input(seed))

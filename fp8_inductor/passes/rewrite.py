@@ -125,7 +125,8 @@ class _Rewrite:
             # The library takes a scale for each of this operand's rows, since the gradient has one for each of its own.
             scale = build(ops.common_scale, scale, int(linear.sizes[2]))
             factor = build(aten.slice.Tensor, scale, -2, 0, 1)
-        data = self.caster.cast(build, as_stored(build, _weight(build, linear).T), factor, E4M3)
+        turned = as_stored(build, _weight(build, linear).T)
+        data = self.caster.cast(build, turned, factor, E4M3, clips=bool(decision.scales["weight"].given))
         self.recipes.append(data)
         self.multiply(decision, matmul, self.grad(decision, matmul), Operand(data, scale))
 

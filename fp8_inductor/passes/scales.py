@@ -91,14 +91,14 @@ class Scales:
             return None  # its rows get padded, and a bound's would not
         if matrix.transposed or (len(shape(matrix.node)) == 3 and not linear.is_batched):
             return None
-        if self._options.scaling == "auto":
-            # Elsewhere the producer holds whole rows, and measuring them costs no pass over memory.
-            matmuls = epilogue_matmuls(matrix.node)
-            if not matmuls or not all(matmul in self._fusable for matmul in matmuls):
-                return None
-        elif self._options.scaling != "proven":
-            return None
-        return self._ranges.bound(matrix.node)
+        if self._options.scaling == "proven":
+            return self._ranges.bound(matrix.node)
+        # Where no matmul produces it, the producer holds whole rows, and measuring them costs no pass over memory.
+        matmuls = epilogue_matmuls(matrix.node) if self._options.scaling == "auto" else []
+        proof = self._ranges.bound(matrix.node) if len(matmuls) == 1 and matmuls[0] in self._fusable else None
+        # The guard would refuse a product of two bounds on every row, and a row's maximum takes a pass of its own.
+        tight = proof and proof.cauchy_schwarz <= 1 and all(leaf.kind != "row_max" for leaf in proof.leaves)
+        return proof if tight else None
 
     def choose(self, linear: Linear, operand: str, matrix: Matrix, reused: bool) -> Scale:
         """`reused`: the bytes may serve a weight gradient too, which shifts them by a ratio of row scales."""

@@ -134,7 +134,9 @@ class _Translation:
             return apply("scale_for", [x], detail=args[1:])
         if target is ops.cast:
             # Under a measured scale, an infinity has made the scale NaN already.
-            return apply("rescale" if measures(node) else "cast", [x, apply("invert", [self.operand(args[1], node)])], dtype)
+            return apply(
+                "rescale" if measures(node) else "cast", [x, apply("invert", [self.operand(args[1], node)])], dtype
+            )
         operands = [self.operand(arg, node) for arg in args]
         if dtype == torch.bool:
             operands = [self.as_compared(operand, node) for operand in operands]
@@ -162,7 +164,9 @@ class _Translation:
         else:
             kind = "column_sum" if self.frame.is_column_sum(node) or span is None else _KINDS[span]
         assert value(node).dtype not in FP8 or self.values[node].dtype in FP8, f"{node} is no cast"
-        return Output(self.values[node], kind, tuple(map(extent, shape(node))), value(result_of(node, self.frame)).dtype)
+        return Output(
+            self.values[node], kind, tuple(map(extent, shape(node))), value(result_of(node, self.frame)).dtype
+        )
 
 
 def translate(region: Region) -> tuple[Program, list[fx.Node]]:

@@ -74,7 +74,7 @@ def _faithful_interpreter():
 
 class InterpreterHost:
     multiprocessors = 2
-    tune = False
+    tune = specializes = False
 
     def __init__(self, symbols, sources):
         self.symbols, self.sources = symbols, sources
@@ -93,6 +93,7 @@ class InterpreterHost:
     def launch(self, source, arguments, choices):
         self.sources.append(source)
         namespace = {**device.NAMESPACE, "approximate_tanh": _tanh, "libdevice": types.SimpleNamespace(tanh=_tanh)}
+        namespace["to_bfloat16"] = lambda x: x.to(tl.bfloat16)
         namespace["core"] = tl.core  # the interpreter patches the modules that it sees, and tl.sum calls into this one
         kernel = interpreter.InterpretedFunction(device.define(source, namespace))
         held = {name: each if torch.is_tensor(each) else self.number(each) for name, each in arguments.items()}

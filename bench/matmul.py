@@ -1,0 +1,128 @@
+"""The FP8 matmul alone: the library, Inductor's own template, ours, and ours by swizzle size.
+
+    python -m bench.matmul run matmul.csv --plot matmul.png
+
+Our template is compiled by the backend for each shape. Those by swizzle size are compiled once, for dynamic sizes, and
+so is Inductor's persistent TMA template, whose autotuner picks its tile at 8192 cubed.
+"""
+
+import functools
+import itertools
+import statistics
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bench import pool
+from bench.results import Row
+from fp8_inductor.kernels import ops, sweep
+from fp8_inductor.kernels.eager import race
+from fp8_inductor.kernels.tuning import Shape
+
+HEADLINE = [
+    *((size, size, size) for size in (4096, 8192, 16384)),
+    (8192, 14336, 4096),
+    (8192, 4096, 14336),
+    (32768, 4096, 1024),
+    (1024, 4096, 32768),
+]
+GRID = list(itertools.product((1024, 4096, 16384), repeat=3))
+SWIZZLES = (1, 4, 8, 16, 32)
+TUNED_AT = (8192, 8192 + 256, 8192 + 512)  # Unequal, or the sizes would be taken for one.
+INDUCTORS = {
+    "max_autotune_gemm": True,
+    "max_autotune_gemm_backends": "TRITON",
+    "triton.enable_persistent_tma_matmul": True,
+    "test_configs.autotune_choice_name_regex": "tma",
+}
+
+
+def library(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> Tensor:
+    return torch._scaled_mm(a, b.T, a_scale, b_scale.T, out_dtype=torch.bfloat16, use_fast_accum=True)
+
+
+def ours(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> Tensor:
+    return ops.scaled_mm(a, a_scale, b, b_scale, None, torch.bfloat16, True)
+
+
+def compiled(function: Any, **arguments: Any) -> Callable[..., Tensor]:
+    return torch.compile(types.FunctionType(function.__code__.replace(), globals()), fullgraph=True, **arguments)
+
+
+def operands(shape: Shape, scaling: str) -> list[Tensor]:
+    a, a_scale, b, b_scale = sweep.operands(shape)
+    return [a, a_scale, b, b_scale] if scaling == "rowwise" else [a, a_scale[:1].clone(), b, b_scale[:1].clone()]
+
+
+def prepare(scaling: str, shapes: list[Shape]) -> Callable[[], list[Row]]:
+    template = {"fp8.gemm_backend": "triton"}
+    contenders = {"library": library, "inductor": compiled(library, dynamic=True, options=INDUCTORS)}
+    for size in SWIZZLES:
+        contenders[f"swizzle_{size}"] = compiled(
+            ours, backend="fp8", dynamic=True, options=template | {"fp8.swizzle": size}
+        )
+    inputs = operands(TUNED_AT, scaling)
+    for function in contenders.values():
+        function(*inputs)
+    contenders["ours"] = compiled(ours, backend="fp8", dynamic=False, options=template)
+    for shape in shapes:
+        inputs = operands(shape, scaling)
+        want = library(*inputs)[-256:].float()
+        for name, function in contenders.items():
+            if not (function(*inputs)[-256:] - want).norm() <= 0.02 * want.norm():
+                raise ArithmeticError(f"{name} gave a wrong result for {shape}")
+
+    def measure(shape: Shape) -> Row:
+        inputs = operands(shape, scaling)
+        calls = {name: functools.partial(function, *inputs) for name, function in contenders.items()}
+        m, n, k = shape
+        seconds = race(calls, turn_s=15e-3 if shape in HEADLINE else 4e-3, rounds=5 if shape in HEADLINE else 3)
+        tflops = {name: round(2 * m * n * k / each / 1e12) for name, each in seconds.items()}
+        return {"m": m, "n": n, "k": k, "scaling": scaling, **tflops}
+
+    return lambda: [measure(shape) for shape in shapes]
+
+
+def summary(rows: list[Row]) -> str:
+    by_case = {(int(row["m"]), int(row["n"]), int(row["k"]), row["scaling"]): row for row in rows}
+    lines = [
+        "| M x N x K | Library, rowwise / tensorwise | Inductor's | Ours | Over the faster library kernel "
+        f"| Ours at swizzle {' / '.join(map(str, SWIZZLES))} |",
+        "|---|---|---|---|---|---|",
+    ]
+    ratios = []
+    for shape in HEADLINE:
+        row, other = by_case[(*shape, "rowwise")], by_case[(*shape, "tensorwise")]
+        ratios.append(int(row["ours"]) / max(int(row["library"]), int(other["library"])))
+        lines.append(
+            f"| {' x '.join(map(str, shape))} | {row['library']} / {other['library']} | {row['inductor']} "
+            f"| {row['ours']} | {ratios[-1]:.2f} | {' / '.join(row[f'swizzle_{size}'] for size in SWIZZLES)} |"
+        )
+    return "\n".join([*lines, f"| Geometric mean | | | | {statistics.geometric_mean(ratios):.3f} | |"])
+
+
+def main() -> None:
+    args = pool.parse(__doc__)
+    if args.action == "run":
+        shapes = list(dict.fromkeys(HEADLINE + ([] if args.quick else GRID)))
+        shares = max(1, min(args.jobs // 2, len(shapes) // 4))
+        cases = [(scaling, shapes[i::shares]) for i in range(shares) for scaling in ("rowwise", "tensorwise")]
+        pool.write(args.file, pool.run(prepare, cases, args.jobs))
+    rows = pool.read(args.file)
+    print(summary(rows))
+    if args.plot:
+        maps: dict[str, dict[tuple[int, int], float]] = {}
+        pairs = [("ours", "library"), ("ours", "inductor"), ("swizzle_16", "swizzle_1")]
+        for (ours_name, rival), scaling in itertools.product(pairs, ("rowwise", "tensorwise")):
+            for row in sorted(rows, key=lambda row: int(row["k"])):
+                if (int(row["m"]), int(row["n"]), int(row["k"])) in GRID and row["scaling"] == scaling:
+                    cells = maps.setdefault(f"{ours_name} / {rival}\n{scaling}, K = {row['k']}", {})
+                    cells[int(row["m"]), int(row["n"])] = int(row[ours_name]) / int(row[rival])
+        pool.heat_maps(maps, ("M", "N"), 6, args.plot)
+
+
+if __name__ == "__main__":
+    main()

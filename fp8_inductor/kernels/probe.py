@@ -1,0 +1,68 @@
+"""Whether the warp-specialised matmul works with this Triton, found by trying it."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from fp8_inductor.kernels import epilogue, specialized, twins
+from fp8_inductor.kernels.eager import EagerHost
+from fp8_inductor.kernels.pointwise import TRITON_TYPES
+from fp8_inductor.kernels.program import Output, Program, Source, Value, apply
+
+log = logging.getLogger("fp8_inductor")
+
+# Ragged, with several tiles for each group of warps and more steps than stages.
+_ROWS, _WIDTH, _DEPTH = 4000, 2192, 912
+
+
+def compile_for_hopper(source: str, dtypes: dict[str, torch.dtype | None]) -> object:
+    """Needs no GPU. `dtypes` has each argument's, and None for a size."""
+    from triton.experimental.gluon._runtime import GluonASTSource
+
+    names = {dtype: getattr(triton.language, name.removeprefix("tl.")).name for dtype, name in TRITON_TYPES.items()}
+    signature = {name: "*" + names.get(dtype, "i32") if dtype else "i32" for name, dtype in dtypes.items()}
+    aligned = {(i,): [["tt.divisibility", 16]] for i, dtype in enumerate(dtypes.values()) if dtype}
+    program = GluonASTSource(specialized.jit(source), signature, {}, aligned)
+    return triton.compile(program, GPUTarget("cuda", 90, 32), specialized.OPTIONS)
+
+
+def _attempt(where: torch.device) -> None:
+    """a @ b.T + c, on small whole numbers, whose sums are exact."""
+    sizes = ((_ROWS, _DEPTH), (_WIDTH, _DEPTH), (_ROWS, _WIDTH))
+    generator = torch.Generator(where) if where.type == "cuda" else None
+    a, b, c = (torch.randint(-1, 2, size, device=where, generator=generator).half() for size in sizes)
+    product = Value("dot", (), torch.float32, True, True, (0, 1))
+    total = apply("add", [product, Value("load", (), c.dtype, True, True, (Source(2),))])
+    program = Program(_ROWS, _ROWS, _WIDTH, (Output(total, "full", c.shape, c.dtype),))
+    host = EagerHost(where, specializes=True)
+    (result,) = epilogue.run(program, [a.to(twins.E4M3), b.to(twins.E4M3), c], host)
+    if where.type == "meta":
+        source, tensors, _ = host.launches[0].args
+        compile_for_hopper(
+            source, dict(zip(specialized.jit(source).arg_names, (t.dtype for t in tensors), strict=True))
+        )
+        return
+    with torch.cuda.device(where):
+        host()
+    if not torch.equal(result, a @ b.T + c):
+        raise ArithmeticError("it gave a wrong result")
+
+
+@functools.cache
+def specializes(where: torch.device) -> bool:
+    """A Hopper card runs the kernel and checks it. For any other device it is enough that it compiles."""
+    runs = where.type == "cuda" and torch.cuda.is_available() and torch.cuda.get_device_capability(where)[0] == 9
+    try:
+        # A thread of its own is outside the compiler's fake tensors and the caller's autocast.
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(_attempt, where if runs else torch.device("meta")).result()
+    except Exception:
+        log.info("The warp-specialised matmul does not work with Triton %s", triton.__version__, exc_info=True)
+        return False
+    return True
