@@ -28,7 +28,7 @@ def recipes():
 
 def run_recipe(heading, **names):
     """Runs a recipe with the names that it takes for granted, and returns all its names."""
-    names = {"torch": torch, "fp8_inductor": fp8_inductor, "__name__": "recipe", **names}
+    names = {"torch": torch, "fp8_inductor": fp8_inductor, **names}
     exec(compile(recipes()[heading], f"{RECIPES}: {heading}", "exec"), names)
     return names
 

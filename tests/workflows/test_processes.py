@@ -23,7 +23,10 @@ SETTINGS = {"plain": None, "fp8": {}, "other options": {"fp8.pow2_scales": True}
 PROGRAM = """
 import sys, torch, fp8_inductor
 from torch._dynamo.utils import counters
+from torch._inductor import config
 
+# In an empty cache, probing the processor and precompiling headers would take most of the time.
+config.cpp.vec_isa_ok, config.cpp_cache_precompile_headers, config.compile_threads = False, False, 1
 layer, x, settings = torch.load(sys.argv[1], weights_only=False)
 results = {}
 for name, options in settings.items():
@@ -44,9 +47,6 @@ def test_processes_that_share_a_cache_each_get_their_cold_result(graphs, tmp_pat
     # A copy, so that it can become another version of the package.
     shutil.copytree(PACKAGE, tmp_path / PACKAGE.name, ignore=shutil.ignore_patterns("__pycache__"))
     environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"), "PYTHONPATH": str(tmp_path)}
-    # In an empty cache, probing the processor and precompiling headers would take most of the time.
-    quick = {"COMPILE_THREADS": "1", "VEC_ISA_OK": "0", "CPP_CACHE_PRECOMPILE_HEADERS": "0"}
-    environment |= {f"TORCHINDUCTOR_{key}": setting for key, setting in quick.items()}
 
     def run(*names):
         torch.save((layer, x, {name: SETTINGS[name] for name in names}), tmp_path / "job.pt")
