@@ -129,5 +129,5 @@ def audit(actions: Any, request: Request, **flags: Any) -> None:
 @_weights
 @click.option("--output", "-o", type=_FILE, default="fp8_tuning.json", show_default=True, help="The table to write.")
 def tune(actions: Any, request: Request, **flags: Any) -> None:
-    """Time the model's matmuls on this Hopper GPU, and save the best tiles."""
+    """Time a model's matmuls on this GPU, and save the best tiles."""
     actions.tune(request, **flags)

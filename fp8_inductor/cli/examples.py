@@ -84,3 +84,4 @@ def transformer(batch: int, seq: int) -> Example:
 
 PLAIN = {"example-mlp": mlp, "example-sigmoid": sigmoid, "example-transformer": transformer}
 LLAMA = "example-llama3-8b"
+NAMES = (*PLAIN, LLAMA)

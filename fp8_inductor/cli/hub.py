@@ -106,8 +106,7 @@ def load(request: Request, sizes: tuple[int, int], dtype: torch.dtype, real: boo
             raise Failure(f"{examples.LLAMA} has sizes and no weights. Try example-transformer.")
         config = transformers.LlamaConfig(**examples.LLAMA3_8B)
     else:
-        known = ", ".join([*examples.PLAIN, examples.LLAMA])
-        with failing_as(f"{request.model} is no factory, example ({known}) or transformers model that can be read"):
+        with failing_as(f"{request.model} is not FILE.py:FACTORY, nor a transformers model that can be read"):
             config = transformers.AutoConfig.from_pretrained(request.model, trust_remote_code=False)
     kind = _model_class(transformers, config)
     with failing_as(f"Cannot load {request.model}"):

@@ -45,6 +45,8 @@ class Source:
             self._factory = factories.find(name)
         elif name in examples.PLAIN and request.text:
             raise Failure("--text needs a transformers model, for its tokenizer.")
+        elif re.fullmatch(r"example[^/]*", name) and name not in examples.NAMES and not Path(name).exists():
+            raise Failure(f"There is no example called {name}. There are: {', '.join(examples.NAMES)}.")
         elif name.startswith((".", "/", "~")) and not Path(name).expanduser().exists():
             raise Failure(f"There is no file or folder {name}.")
 

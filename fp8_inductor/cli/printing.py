@@ -23,6 +23,7 @@ _STYLES = {"title": "bold cyan", "source": "dim", "removed": "red", "added": "gr
 _VERDICTS = {"yes": "green", "partly": "yellow", "no": "red"}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _PIPED_WIDTH = 240
+_LEAST_FOR_PROSE = 40  # columns
 
 
 def _safe(text: str) -> str:
@@ -57,6 +58,14 @@ def table(rows: Sequence[Sequence[str]]) -> None:
     console = _console()
     if not rows or not console.is_terminal:
         plain(aligned(rows))
+        return
+    heads = aligned([row[:-1] for row in rows])
+    ends_in_prose = max(len(row[-1]) for row in rows) > _LEAST_FOR_PROSE
+    if ends_in_prose and max(map(len, heads)) + _LEAST_FOR_PROSE > console.width:
+        # Squeezed columns would break names apart, so the last one gets a line of its own.
+        for head, row in zip(heads, rows, strict=True):
+            verdict = next((_VERDICTS[cell] for cell in row if cell in _VERDICTS), "bold")
+            console.print(Text(_safe(head), verdict), Text(f"    {_safe(row[-1])}"), sep="\n", soft_wrap=True)
         return
     drawn = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for heading in rows[0]:

@@ -24,7 +24,7 @@ _OPERANDS = {"forward": ("input", "weight"), "dgrad": ("grad_output", "weight"),
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _NOT_THE_USERS = (
     f"{Path(torch.__file__).parent}{os.sep}",
-    f"{Path(__file__).parents[1]}{os.sep}",
+    *(str(Path(__file__).parents[1] / part) for part in ("stored.py", "kernels", "tools")),
     "<eval_with_key",
     "<frozen",
 )
@@ -100,7 +100,7 @@ def _size(size: Size) -> int | str:
 
 
 def is_users(filename: str) -> bool:
-    """Whether a frame's file is outside torch, this package and generated code."""
+    """Whether a frame's file is outside torch, generated code and what this package puts into a model."""
     return not filename.startswith(_NOT_THE_USERS)
 
 

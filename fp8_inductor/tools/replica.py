@@ -105,6 +105,8 @@ class _Copier(TorchFunctionMode):
                 self._memo[id(module)] = self._memo[id(module._orig_mod)]
         for module in plain:
             state = {key: self.any(held) for key, held in vars(module).items() if key != "_compiled_call_impl"}
+            if getattr(state.get("forward"), "__func__", None) is type(module).forward:
+                del state["forward"]  # all that is left of `module.forward = torch.compile(module.forward)`
             vars(self._memo[id(module)]).update(state)
 
     def any(self, held: Any) -> Any:

@@ -18,6 +18,7 @@ from fp8_inductor.diff.watch import History, Watcher
 from fp8_inductor.internals import compile_fx, functorch_config
 from fp8_inductor.options import Options, parse
 from fp8_inductor.passes.inputs import describe_inputs
+from fp8_inductor.passes.nodes import aten
 from fp8_inductor.passes.pipeline import Hook, Pipeline, is_subgraph
 from fp8_inductor.passes.records import GraphRecord, is_users
 from fp8_inductor.tools import kernel_text
@@ -116,12 +117,17 @@ def _attention_as_on_a_gpu(
     is_causal: bool = False,
     **rest: Any,
 ) -> Tensor:
-    """With dropout the CPU spells attention out as matmuls, which a GPU never runs. Its fused op still traces."""
-    if not dropout_p or not query.is_cpu or query.dim() != 4:
+    """With dropout or a learnt mask, the CPU spells attention out as matmuls that a GPU never runs."""
+    learnt = attn_mask is not None and attn_mask.requires_grad
+    if not (dropout_p or learnt) or not query.is_cpu or query.dim() != 4 or (learnt and query.size(1) != key.size(1)):
         return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **rest)
-    mask = None if attn_mask is None else attn_mask.to(query.dtype)
-    fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    return fused(query, key, value, dropout_p, is_causal, attn_mask=mask, scale=rest.get("scale"))[0]  # type: ignore[no-any-return]
+    # Neither fused op could run here, but both can be traced.
+    mask = None if attn_mask is None else attn_mask.to(query.dtype).expand(*query.shape[:-1], key.size(-2))
+    if learnt:
+        fused = functools.partial(aten._scaled_dot_product_efficient_attention, query, key, value, mask, True)
+    else:
+        fused = functools.partial(aten._scaled_dot_product_flash_attention_for_cpu, query, key, value, attn_mask=mask)
+    return fused(dropout_p, is_causal, scale=rest.get("scale"))[0]  # type: ignore[no-any-return]
 
 
 def _run(call: Call, trace: Trace, train: bool, depth: str, mode: FakeTensorMode | None) -> None:

@@ -31,7 +31,10 @@ def test_help_does_not_import_torch(words):
 
 def test_a_terminal_gets_colour():
     ours, theirs = pty.openpty()
-    environment = {key: value for key, value in os.environ.items() if key != "NO_COLOR"} | {"TERM": "xterm"}
+    environment = {key: value for key, value in os.environ.items() if key != "NO_COLOR"} | {
+        "TERM": "xterm",
+        "COLUMNS": "200",
+    }
     command = [sys.executable, "-m", "fp8_inductor", "explain", f"{MODELS}:block"]
     subprocess.run(command, cwd=ROOT, env=environment, stdout=theirs, check=True)
     assert b"\x1b[32myes" in os.read(ours, 1 << 16)
@@ -72,6 +75,7 @@ def test_a_pipe_gets_no_escape_codes_even_from_the_models_names(cli, monkeypatch
         ("diff :raising --html absent/diff.html", "Cannot write absent/diff.html: No such file"),
         ("tune :raising -o typo.py/table.json", "Cannot write typo.py/table.json: Not a directory"),
         ("explain .", "transformers model that can be read"),
+        ("explain example-mpl", "There are: example-mlp"),
         ("audit example-llama3-8b", "no weights"),
         pytest.param("tune :block", "needs a Hopper GPU", marks=without_gpu),
     ],

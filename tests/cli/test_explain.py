@@ -105,9 +105,10 @@ def test_a_model_with_nothing_to_convert_says_so(model):
     assert "nothing to convert" in str(fp8_inductor.explain(model, models.tokens()))
 
 
-def test_attention_with_dropout_is_fused_as_on_the_target():
+@pytest.mark.parametrize("cause", [{"dropout_p": 0.1}, {"attn_mask": torch.ones(4, 64, 64, requires_grad=True)}])
+def test_attention_is_fused_as_on_the_target(cause):
     def attend(q):
-        return nn.functional.scaled_dot_product_attention(q, q + 1, q + 2, dropout_p=0.1, is_causal=True)
+        return nn.functional.scaled_dot_product_attention(q, q + 1, q + 2, **cause)
 
     q = torch.randn(2, 4, 64, 32, requires_grad=True)
     data = fp8_inductor.explain(attend, (q,), options={"fp8.target": "h100"}, train=True).to_dict()
