@@ -140,7 +140,10 @@ def test_masked_softmax_rows_are_as_in_eager(device, case):
     assert_all_fp8(3)
     assert_within_limits(got, want)
     assert row_errors(got[0], want[0]).max() <= cases.OUTPUT_LIMIT
-    assert row_errors(got[1], want[1]).max() <= cases.GRADIENT_LIMIT
+    # A row's gradient is the linear's times the probabilities, so a few large ones decide its error. Dividing them out
+    # leaves the linear's own gradient, less its mean, where every column counts.
+    probabilities = x.detach().double().softmax(-1).clamp_min(1e-30)
+    assert row_errors(got[1] / probabilities, want[1] / probabilities).max() <= cases.GRADIENT_LIMIT
     assert not got[1][3, ::2].any()
 
     x.data[0] = -math.inf

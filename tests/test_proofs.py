@@ -49,19 +49,20 @@ def test_by_default_a_producer_that_holds_whole_rows_measures_them(graphs):
     assert not proven() and not graphs.count(ops.guard)
 
 
-@pytest.mark.parametrize(
-    ("build", "expected"),
-    [
-        (cases.mlp, {("down", "input"), ("up", "grad_output")}),
-        (cases.swiglu, {("down", "input"), ("up", "grad_output"), ("gate", "grad_output")}),
-    ],
-)
-def test_by_default_a_matmul_that_can_write_fp8_gets_a_guarded_proof(graphs, build, expected):
-    model, x = build(), tokens(TOKENS, 128)
+def test_by_default_a_matmul_that_can_write_fp8_gets_a_guarded_proof(graphs):
+    model, x = cases.mlp(), tokens(TOKENS, 128)
     assert_close(step(fp8(model), model, x), model, x)
-    assert proven() == expected
-    assert all(operand(*key)["guarded"] for key in expected)
-    assert graphs.count(ops.guard) == len(expected)
+    assert proven() == {("down", "input"), ("up", "grad_output")}
+    assert all(operand(*key)["guarded"] for key in proven())
+    assert graphs.count(ops.guard) == 2
+
+
+@pytest.mark.parametrize("scaling", ["auto", "proven"])
+def test_a_gated_units_loose_bounds_are_taken_only_on_request(graphs, scaling):
+    model, x = cases.swiglu(), tokens(TOKENS, 128)
+    assert_close(step(fp8(model, scaling=scaling), model, x), model, x)
+    bounded = {("down", "input"), ("up", "grad_output"), ("gate", "grad_output")}
+    assert proven() == (bounded if scaling == "proven" else set())
 
 
 @pytest.mark.parametrize(

@@ -72,7 +72,8 @@ def test_forty_lengths_need_no_more_graphs_than_inductor_does(device, first):
 
 @pytest.mark.parametrize(("first", "then"), [(20, 500), (500, 20)])
 def test_one_graph_keeps_one_decision_across_the_cost_threshold(graphs, monkeypatch, first, then):
-    monkeypatch.setattr(cost, "estimate_gain", lambda work, *_, **__: 2.0 if work.tokens > 100 else 0.5)
+    monkeypatch.setattr(cost, "device_gain", lambda work, *_, **__: 2.0 if work.tokens > 100 else 0.5)
+    monkeypatch.setattr(cost, "affordable", lambda works, *_: [True] * len(works))
     model = cases.one_linear()
     compiled = fp8(model, dynamic=True, force=False, target="h100")
     assert graphs_compiled(lambda: [step(compiled, model, tokens(count, K)) for count in (first, then)]) == 1

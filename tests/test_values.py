@@ -11,7 +11,7 @@ from torch import nn
 from fp8_inductor.kernels import twins
 from tests.support import cases
 from tests.support.cases import TOKENS, assert_all_fp8, assert_within_limits, each, fp8, in_fp64, row_errors
-from tests.support.interpreter import through_kernels
+from tests.support.lockstep import through_kernels
 from tests.support.programs import Lambda
 from tests.support.yardstick import assert_close, error, step
 
@@ -27,7 +27,8 @@ PATHS = {
     "norm_proven": (cases.normed, {"scaling": "proven"}, "fc", "proven"),
     "guarded": (cases.mlp, {}, "down", "proven"),
     "proven": (cases.mlp, {"scaling": "proven"}, "down", "proven"),
-    "gated": (cases.swiglu, {}, "down", "proven"),
+    "gated": (cases.swiglu, {}, "down", "measured"),
+    "gated_proven": (cases.swiglu, {"scaling": "proven"}, "down", "proven"),
 }
 
 
@@ -118,7 +119,7 @@ def test_extreme_magnitudes(device, name):
     assert all_finite(path.run(path.x, 1e-38 * path.grad))
 
 
-@each("name", PATHS, gpu=["rows", "e5m2", "tensor", "given", "norm_proven", "guarded", "proven", "gated"])
+@each("name", PATHS, gpu=["rows", "e5m2", "tensor", "given", "norm_proven", "guarded", "proven", "gated_proven"])
 def test_non_finite_wherever_eager_is(device, name):
     path = Path(name)
     for position, bad in itertools.product(range(2), (math.nan, math.inf, -math.inf)):
