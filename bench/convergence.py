@@ -110,10 +110,13 @@ def count_matmuls() -> dict[str, int]:
     return {"total": len(rows), "fp8": sum(row["fp8"] for row in rows)}
 
 
-def train(name: str, size: Size, device: str, text: tuple[bytes, bytes], progress: Any) -> None:
+def train(name: str, size: Size, device: str, progress: Any) -> None:
     """Puts the run's whole record on the queue `progress` after each scoring."""
     backend, seed = RUNS[name]
     began, on_gpu = time.perf_counter(), device == "cuda"
+    text = read_text(size.steps * size.batch * (size.length + 1))
+    if min(map(len, text)) < size.held_out_batches * size.batch * (size.length + 1):
+        sys.exit("This Python has too little source text to train on.")
     batches = passages(text[0], size, size.steps, seed).to(device)
     held_out = passages(text[1], size, size.held_out_batches, 0).to(device)
     torch.manual_seed(seed)
@@ -125,6 +128,7 @@ def train(name: str, size: Size, device: str, text: tuple[bytes, bytes], progres
     warm_up = max(1, size.steps // 10)
     losses = torch.zeros(size.steps, device=device)
     record: results.Row = {"run": name, "parameters": sum(p.numel() for p in parameters), "held_out": []}
+    record["training_bytes"], record["held_out_bytes"] = map(len, text)
     record["card"] = torch.cuda.get_device_name() if on_gpu else "CPU"
 
     def score() -> float:
@@ -166,14 +170,11 @@ def gaps(rows: list[results.Row]) -> dict[str, float]:
 
 
 def train_all(path: Path, size: Size, device: str, header: dict[str, Any]) -> int:
-    text = read_text(size.steps * size.batch * (size.length + 1))
-    if min(map(len, text)) < size.held_out_batches * size.batch * (size.length + 1):
-        sys.exit("This Python has too little source text to train on.")
-    header |= {"size": asdict(size), "training_bytes": len(text[0]), "held_out_bytes": len(text[1])}
+    header |= {"size": asdict(size)}
     results.write(path, header, [])
-    context = multiprocessing.get_context("fork")  # This process has not touched the GPU, and has torch imported.
+    context = multiprocessing.get_context("spawn")
     progress = context.Queue()
-    workers = [context.Process(target=train, args=(name, size, device, text, progress)) for name in RUNS]
+    workers = [context.Process(target=train, args=(name, size, device, progress)) for name in RUNS]
     for worker in workers:
         worker.start()
     latest: dict[str, results.Row] = {}

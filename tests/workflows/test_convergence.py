@@ -8,11 +8,6 @@ import torch
 from bench import convergence
 
 
-@pytest.fixture(scope="module")
-def text():
-    return convergence.read_text(2_000_000)
-
-
 def test_the_full_size_is_over_100m_parameters_and_1500_steps():
     with torch.device("meta"):
         model = convergence.Transformer(convergence.Size())
@@ -27,13 +22,13 @@ def test_seeds_see_the_same_passages_once_each_in_another_order():
     assert len(first.unique(dim=0)) == len(torch.cat([first, second]).unique(dim=0)) == 320
 
 
-def test_a_tiny_run_learns_in_fp8_as_in_bf16(graphs, text, monkeypatch, tmp_path):
+def test_a_tiny_run_learns_in_fp8_as_in_bf16(graphs, monkeypatch, tmp_path):
     compile_blocks = convergence.compile_blocks
     monkeypatch.setattr(convergence, "compile_blocks", lambda m, name: name == "fp8" and compile_blocks(m, name))
     size, rows = replace(convergence.TINY, layers=1), []
     for name in ("bf16, seed 0", "FP8, seed 0"):
         progress = queue.LifoQueue()
-        convergence.train(name, size, "cpu", text, progress)
+        convergence.train(name, size, "cpu", progress)
         rows.append(json.loads(progress.get()))
     assert rows[1]["matmuls"] == {"total": 21, "fp8": 21}
     assert graphs.fp8_matmuls >= 21 * size.steps
