@@ -78,7 +78,7 @@ LAYER_CASES = {
     ],
     "attention": [
         Case(lambda v: attend(v.tanh()), [9 * ONES[None, None]]),
-        Case(lambda v: attend(v.tanh(), 0.5), [9 * torch.ones(16, 1, 1, 4)], shrink=0.75),
+        Case(lambda v: attend(v.tanh(), 0.5), [9 * torch.ones(16, 1, 2, 4)], shrink=0.75),
     ],
     "softmax": [Case(lambda x: x.softmax(-1), [SWEEP])],
     "softmax_backward": [Case(lambda x: x.softmax(-1), [TWO_LOGITS], tangents=[torch.tensor([[1.0, -1.0, 0.0]])])],

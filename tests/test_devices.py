@@ -10,6 +10,7 @@ from torch._dynamo.exc import BackendCompilerFailed
 from torch._subclasses import FakeTensorMode
 
 import fp8_inductor
+from fp8_inductor.kernels import probe
 from fp8_inductor.kernels.targets import detect
 from tests.support import cases
 from tests.support.cases import assert_all_fp8, fp8, matmuls, reasons
@@ -55,12 +56,20 @@ def large_mlp():
     return Lambda(lambda m, x: m.down(m.up(x).relu()), up=on_card(4096, 16384), down=on_card(16384, 4096))
 
 
-def test_hopper_takes_the_tuned_path(install):
+@pytest.mark.parametrize("works", [True, False])
+def test_hopper_writes_fp8_from_a_matmul_if_its_triton_can(install, monkeypatch, works):
+    install("NVIDIA H100 80GB HBM3")
+    monkeypatch.setattr(probe, "specializes", lambda _: works)
+    assert not run_fake(large_mlp, 8192, 4096, force=True)
+    assert_all_fp8()
+    assert ("writes FP8" in matmuls("up")[0]["kernel"]) == works
+    assert cases.operand("down", "input")["scale_source"] == ("proven" if works else "measured")
+
+
+def test_a_gpu_converts_large_matmuls(install):
     install("NVIDIA H100 80GB HBM3")
     assert not run_fake(large_mlp, 8192, 4096)
     assert_all_fp8()
-    assert matmuls("up")[0]["kernel"].startswith("triton")
-    assert cases.operand("down", "input")["scale_source"] == "proven"
 
 
 def test_a_gpu_leaves_small_matmuls_alone(install):
