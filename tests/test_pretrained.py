@@ -1,0 +1,23 @@
+"""Pretrained language models under the default options, against fp32 and the yardstick. See docs/accuracy.md."""
+
+import pytest
+
+from bench import accuracy
+
+pytestmark = pytest.mark.pretrained
+
+
+@pytest.mark.parametrize("name", accuracy.MODELS)
+def test_every_block_is_converted_and_as_accurate_as_the_yardstick(name):
+    subject = accuracy.Subject(name, windows=4)
+    yardstick, ours = subject.yardstick(), subject.measure("default")
+    assert ours["converted"] == ours["linears"] >= 48
+    assert 0.5 * yardstick["kl"] < ours["kl"] <= 1.15 * yardstick["kl"]
+
+    # One figure for a whole model can hide a layer that has lost half its precision.
+    operands = ours["operands"]
+    assert any(each["scale"] == "proven" for each in operands) == ("gpt2" in name)  # SmolLM2's MLPs are gated
+    assert sum(each["operand"] == "grad_output" for each in operands) == ours["linears"]
+    assert not [each for each in operands if not each["db"] >= each["row_db"] - 0.5]
+    assert len(ours["wgrads"]) == ours["linears"]
+    assert not [each for each in ours["wgrads"] if not each["error"] <= 1.15 * each["yardstick"]]
