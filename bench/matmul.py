@@ -2,8 +2,7 @@
 
     python -m bench.matmul run matmul.csv --plot matmul.png
 
-Our template is compiled by the backend for each shape. Those by swizzle size are compiled once, for dynamic sizes, and
-so is Inductor's persistent TMA template, whose autotuner picks its tile at 8192 cubed.
+Inductor's is its persistent TMA template, with the tile that its autotuner picks for each shape. Ours is not autotuned.
 """
 
 import functools
@@ -31,7 +30,6 @@ HEADLINE = [
 ]
 GRID = list(itertools.product((1024, 4096, 16384), repeat=3))
 SWIZZLES = (1, 4, 8, 16, 32)
-TUNED_AT = (8192, 8192 + 256, 8192 + 512)  # Unequal, or the sizes would be taken for one.
 INDUCTORS = {
     "max_autotune_gemm": True,
     "max_autotune_gemm_backends": "TRITON",
@@ -49,7 +47,7 @@ def ours(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> Tensor:
 
 
 def compiled(function: Any, **arguments: Any) -> Callable[..., Tensor]:
-    return torch.compile(types.FunctionType(function.__code__.replace(), globals()), fullgraph=True, **arguments)
+    return torch.compile(types.FunctionType(function.__code__.replace(), globals()), dynamic=False, **arguments)
 
 
 def operands(shape: Shape, scaling: str) -> list[Tensor]:
@@ -57,33 +55,30 @@ def operands(shape: Shape, scaling: str) -> list[Tensor]:
     return [a, a_scale, b, b_scale] if scaling == "rowwise" else [a, a_scale[:1].clone(), b, b_scale[:1].clone()]
 
 
-def prepare(scaling: str, shapes: list[Shape]) -> Callable[[], list[Row]]:
+def prepare(shape: Shape, scaling: str) -> Callable[[], list[Row]]:
     template = {"fp8.gemm_backend": "triton"}
-    contenders = {"library": library, "inductor": compiled(library, dynamic=True, options=INDUCTORS)}
+    contenders = {
+        "library": library,
+        "inductor": compiled(library, options=INDUCTORS),
+        "ours": compiled(ours, backend="fp8", options=template),
+    }
     for size in SWIZZLES:
-        contenders[f"swizzle_{size}"] = compiled(
-            ours, backend="fp8", dynamic=True, options=template | {"fp8.swizzle": size}
-        )
-    inputs = operands(TUNED_AT, scaling)
-    for function in contenders.values():
-        function(*inputs)
-    contenders["ours"] = compiled(ours, backend="fp8", dynamic=False, options=template)
-    for shape in shapes:
-        inputs = operands(shape, scaling)
-        want = library(*inputs)[-256:].float()
-        for name, function in contenders.items():
-            if not (function(*inputs)[-256:] - want).norm() <= 0.02 * want.norm():
-                raise ArithmeticError(f"{name} gave a wrong result for {shape}")
+        contenders[f"swizzle_{size}"] = compiled(ours, backend="fp8", options=template | {"fp8.swizzle": size})
+    inputs = operands(shape, scaling)
+    want = library(*inputs)[-256:].float()
+    for name, function in contenders.items():
+        if not (function(*inputs)[-256:] - want).norm() <= 0.02 * want.norm():
+            raise ArithmeticError(f"{name} gave a wrong result for {shape}")
 
-    def measure(shape: Shape) -> Row:
+    def measure() -> list[Row]:
         inputs = operands(shape, scaling)
         calls = {name: functools.partial(function, *inputs) for name, function in contenders.items()}
         m, n, k = shape
-        seconds = race(calls, turn_s=15e-3 if shape in HEADLINE else 4e-3, rounds=5 if shape in HEADLINE else 3)
+        seconds = race(calls, turn_s=15e-3 if shape in HEADLINE else 2e-3, rounds=5 if shape in HEADLINE else 3)
         tflops = {name: round(2 * m * n * k / each / 1e12) for name, each in seconds.items()}
-        return {"m": m, "n": n, "k": k, "scaling": scaling, **tflops}
+        return [{"m": m, "n": n, "k": k, "scaling": scaling, **tflops}]
 
-    return lambda: [measure(shape) for shape in shapes]
+    return measure
 
 
 def summary(rows: list[Row]) -> str:
@@ -108,8 +103,7 @@ def main() -> None:
     args = pool.parse(__doc__)
     if args.action == "run":
         shapes = list(dict.fromkeys(HEADLINE + ([] if args.quick else GRID)))
-        shares = max(1, min(args.jobs // 2, len(shapes) // 4))
-        cases = [(scaling, shapes[i::shares]) for i in range(shares) for scaling in ("rowwise", "tensorwise")]
+        cases = list(itertools.product(shapes, ("rowwise", "tensorwise")))
         pool.write(args.file, pool.run(prepare, cases, args.jobs))
     rows = pool.read(args.file)
     print(summary(rows))

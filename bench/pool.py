@@ -7,7 +7,6 @@ import os
 import tempfile
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
-from multiprocessing.context import ForkServerContext
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +18,6 @@ from bench.results import Row, version_of
 
 Prepare = Callable[..., Callable[[], list[Row]]]
 """Compiles one case, and returns what measures it."""
-
-
-def processes() -> ForkServerContext:
-    """Forked from one that has imported the compiler, which takes longer than most compiles."""
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._inductor.compile_fx"])
-    return context
 
 
 def _serve(parent: Connection, prepare: Prepare, cases: Sequence[tuple[Any, ...]], scratch: Path) -> None:
@@ -51,7 +42,8 @@ def _serve(parent: Connection, prepare: Prepare, cases: Sequence[tuple[Any, ...]
 
 
 def run(prepare: Prepare, cases: Sequence[tuple[Any, ...]], jobs: int) -> list[Row]:
-    context, jobs = processes(), min(jobs, len(cases))
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    context, jobs = multiprocessing.get_context("spawn"), min(jobs, len(cases))
     with tempfile.TemporaryDirectory(prefix="fp8_bench.", ignore_cleanup_errors=True) as scratch:
         pipes = []
         for job in range(jobs):

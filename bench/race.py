@@ -4,6 +4,7 @@ Nothing compiles while anything is timed. This process never touches the device,
 """
 
 import math
+import multiprocessing
 import statistics
 import sys
 import tempfile
@@ -15,7 +16,6 @@ from typing import Any
 
 from bench.card import LONGEST_TURN_S
 from bench.contenders import Contender
-from bench.pool import processes
 from bench.results import Row, last_line
 from bench.worker import Settings, serve
 from bench.workloads import WORKLOADS
@@ -67,7 +67,7 @@ class Worker:
         self.rows = {row["workload"]: row for row in rows}
         self.alive = self.busy = True
         cache = Path(tempfile.mkdtemp(prefix=f"{rows[0]['workload']}.{rows[0]['contender']}.", dir=settings.scratch))
-        context = processes()
+        context = multiprocessing.get_context("spawn")
         self.pipe, far_end = context.Pipe()
         self.process = context.Process(target=serve, args=(far_end, contender, list(self.rows), cache, settings))
         self.process.start()

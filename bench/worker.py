@@ -60,6 +60,7 @@ def interrupt_at(deadline: float) -> Iterator[None]:
 def isolate(contender: Contender, cache: Path) -> None:
     """One core, a cold cache, and no torchao unless it is the contender: importing it patches Inductor."""
     os.environ.update(
+        TORCHINDUCTOR_COMPILE_THREADS="1",
         TORCHINDUCTOR_CACHE_DIR=str(cache),
         TRITON_CACHE_DIR=str(cache / "triton"),
         TEARDOWN_CUPTI="0",  # Restarting CUPTI between profiles can crash CUDA graphs.
@@ -69,7 +70,6 @@ def isolate(contender: Contender, cache: Path) -> None:
         sys.modules["torchao"] = None  # type: ignore[assignment]
     if contender.backend:
         from torch._dynamo import config
-        from torch._inductor import compile_fx  # noqa: F401  (Its slow import is no part of anyone's compile time.)
 
         # Workloads share their code objects, and past the limit the later ones would run eagerly.
         config.recompile_limit = len(WORKLOADS)

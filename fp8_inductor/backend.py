@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -27,6 +28,11 @@ from fp8_inductor.passes.pipeline import Pipeline
 from fp8_inductor.passes.records import GraphRecord
 
 log = logging.getLogger("fp8_inductor")
+
+_PORTABLE = (
+    f"Our own kernels did not compile under torch {torch.__version__}, so FP8 runs on the library's matmuls and "
+    "Inductor's kernels, which is slower."
+)
 
 
 def check_devices(module: fx.GraphModule, record: GraphRecord) -> None:
@@ -70,29 +76,40 @@ class Backend:
         cached_backends.setdefault(id(self), self)
         self._used_cudagraphs |= bool(inductor.get("triton.cudagraphs"))
         outlet = debugging.Outlet(ours)
-        pipeline = (Watcher if outlet.is_open else Pipeline)(ours, describe_inputs(module))
-        key, record = cache.key(module, pipeline.inputs, ours, inductor), pipeline.record
-        check_devices(module, record)
-        self._announce(record, ours)
+        inputs = describe_inputs(module)
+        key = cache.key(module, inputs, ours, inductor)
+        failure: Exception | None = None
         compiled: Any
-        try:
-            # A hit in AOTAutograd's cache would skip the passes, and leave no diff. Generated code is still cached.
-            with functorch_config.patch({"enable_autograd_cache": False} if outlet.is_open else {}):
-                patches = {**inductor, **pipeline.hooks(key, inductor)}
-                compiled = compile_fx(module, example_inputs, config_patches=patches)
-        except (RestartAnalysis, SkipFrame):
-            raise
-        except Exception as error:
-            if ours.strict or not any(row.fp8 for row in record.matmuls):
+        # Our kernels first, then the portable path, and last plain Inductor.
+        for portable in (False, True):
+            chosen = replace(ours, gemm_backend="library", kernels="inductor") if portable else ours
+            pipeline = (Watcher if outlet.is_open else Pipeline)(chosen, inputs)
+            pipeline.portable, record, variant = portable, pipeline.record, key + "-portable" * portable
+            check_devices(module, record)
+            self._announce(record, ours)
+            try:
+                # A hit in AOTAutograd's cache would skip the passes, and leave no diff. Generated code is still cached.
+                with functorch_config.patch({"enable_autograd_cache": False} if outlet.is_open else {}):
+                    patches = {**inductor, **pipeline.hooks(variant, inductor)}
+                    compiled = compile_fx(module, example_inputs, config_patches=patches)
+            except (RestartAnalysis, SkipFrame):
                 raise
-            log.debug("Compiling the FP8 graph failed", exc_info=True)
-            compiled = compile_fx(module, example_inputs, config_patches=inductor)
-            _record_failure(record, error)
-        else:
+            except Exception as error:
+                if ours.strict or not pipeline.ran:
+                    raise
+                log.debug("Compiling the FP8 graph failed", exc_info=True)
+                failure = failure or error
+                continue
             if pipeline.ran:
-                cache.save(key, record)
+                cache.save(variant, record)
             else:
-                record = cache.load(key) or _without_report(record)
+                record = cache.load(variant) or _without_report(record)
+            if failure:
+                record.faults.append(f"{_PORTABLE} The cause: {_first_line(failure)}")
+            break
+        else:
+            compiled = compile_fx(module, example_inputs, config_patches=inductor)
+            _record_failure(record, _first_line(failure))
         reporting.compiled[key] = record
         self._announce(record, ours)
         log.info("%s", reporting.Report([record], first=list(reporting.compiled).index(key)))
@@ -117,8 +134,11 @@ class Backend:
             reset_cudagraph_trees()
 
 
-def _record_failure(record: GraphRecord, error: Exception) -> None:
-    cause = str(error).strip().partition("\n")[0][:200]
+def _first_line(error: object) -> str:
+    return str(error).strip().partition("\n")[0][:200]
+
+
+def _record_failure(record: GraphRecord, cause: str) -> None:
     record.faults.append(f"A graph runs under plain Inductor, because its FP8 form did not compile: {cause}")
     for row in record.matmuls:
         if row.fp8:

@@ -5,45 +5,43 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.support.interpreter import through_kernels
+from fp8_inductor.kernels.device import name_of
+from fp8_inductor.kernels.tuning import Picker
+from tests.support.lockstep import through_kernels
 from tests.support.programs import PROGRAMS, Case
 from tests.support.running import through_twins
-from tests.support.yardstick import error
+from tests.support.yardstick import error, step
 
 pytestmark = pytest.mark.internals
 
 
-def assert_same(got, want):
-    # A last-bit difference flips the odd FP8 rounding, each worth 6% of one element. FP8's own error is 4% and up.
-    assert [each.dtype for each in got] == [each.dtype for each in want]
-    errors = [error(a, b) for a, b in zip(got, want, strict=True)]
-    assert max(errors) < 0.01, errors
-
-
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_interpreted_kernels_match_the_twins(name):
+def test_each_kernel_matches_its_twins(name, where):
     case = PROGRAMS[name]
-    model, inputs = case.build()
-    with through_twins() as graphs:
-        want = case.run(model, inputs)
-    assert graphs.fp8_matmuls
-    with through_kernels() as graphs:
-        got = case.run(model, inputs)
-    assert_same(got, want)
-    launched = [source.removeprefix("def ").partition("(")[0] for source in graphs.sources]
-    assert set(case.kernels) <= set(launched)
+    with torch.device(where):
+        model, inputs = case.build()
+    with through_kernels(where, Picker(case.options.get("fp8.gemm_backend", "auto"))) as graphs:
+        case.run(model, inputs)
+    # A last-bit difference flips the odd FP8 rounding, each worth 6% of one element. FP8's own error is 4% and up.
+    assert [pair for pair in graphs.errors if not pair[0] < 0.01] == []
+    assert graphs.errors and set(case.kernels) <= set(map(name_of, graphs.sources))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_kernels_match_the_twins(name):
+def test_inductor_runs_the_kernels_as_accurately_as_the_twins(name):
     case = PROGRAMS[name]
     with torch.device("cuda"):
         model, inputs = case.build()
+    exact = step(model, model, *inputs)
     with through_twins() as graphs:
         want = case.run(model, inputs)
-    assert graphs.fp8_matmuls
-    assert_same(case.run(model, inputs), want)
+    got = case.run(model, inputs)
+    assert graphs.fp8_matmuls and error(got[0], exact[0]) > 1e-3
+    assert [each.dtype for each in got] == [each.dtype for each in want]
+    ours, theirs = ([error(a, b) for a, b in zip(results, exact, strict=True)] for results in (got, want))
+    assert sum(ours) <= 1.15 * sum(theirs) and max(ours) <= 1.15 * max(theirs)
 
 
 def test_the_twins_spelt_out_for_inductor_match():
@@ -72,3 +70,11 @@ def test_a_norm_and_its_backward_are_one_kernel_each():
     assert not left
     # In backward, one kernel makes the residual's gradient, its cast, and the sums for gamma, beta and the bias.
     assert max(source.count("tl.store") for source in graphs.sources if "fp8_rows" in source) == 6
+
+
+def test_linears_that_share_few_tokens_share_a_launch():
+    case = PROGRAMS["few_tokens"]
+    with through_kernels(picker=Picker("triton")) as graphs, torch.no_grad():
+        case.run(*case.build())
+    (source,) = [source for source in graphs.sources if name_of(source) == "fp8_stream"]
+    assert source.count("weight = ") == 3

@@ -55,12 +55,12 @@ def column_parts(tile: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
         parts = (tile,)
     elif PARTS == 2:
         left, right = halves(tile)
-        parts = (left, right)
+        parts = (left, right)  # type: ignore[assignment]
     else:
         left, right = halves(tile)
         first, second = halves(left)
         third, fourth = halves(right)
-        parts = (first, second, third, fourth)
+        parts = (first, second, third, fourth)  # type: ignore[assignment]
     return parts
 
 

@@ -55,7 +55,8 @@ class _TileWriter(Writer):
 
     def _operand(self, index: int, rows: object, first: str, block: str) -> str:
         if self.tma:
-            return f"{self.descriptor(self.input(index), rows, self.depth, self.depth, f'{block}, DEPTH')}.load([{first}, k])"
+            tiles = self.descriptor(self.input(index), rows, self.depth, self.depth, f"{block}, DEPTH")
+            return f"{tiles}.load([{first}, k])"
         # Rows past the end read the last one again: their results are never stored.
         row = f"tl.minimum({first} + tl.arange(0, {block}), {rows} - 1).to(tl.int64)[:, None]"
         inner = "(k + tl.arange(0, DEPTH)[None, :])"
@@ -65,9 +66,8 @@ class _TileWriter(Writer):
         """The main loop, for the tile at (`top`, `left`)."""
         step = [f"a = {self._operand(self.dots[0].detail[0], self.rows, 'top', 'ROWS')}"]
         for i, dot in enumerate(self.dots):
-            step.append(
-                f"sum{i} = tl.dot(a, tl.trans({self._operand(dot.detail[1], self.program.width, 'left', 'BLOCK')}), sum{i})"
-            )
+            b = self._operand(dot.detail[1], self.program.width, "left", "BLOCK")
+            step.append(f"sum{i} = tl.dot(a, tl.trans({b}), sum{i})")
         each = range(len(self.dots))
         return [
             *(f"sum{i} = tl.zeros((ROWS, BLOCK), tl.float32)" for i in each),
@@ -76,13 +76,18 @@ class _TileWriter(Writer):
         ]
 
     def row_lines(self) -> list[str]:
-        return [f"row = (top + tl.arange(0, ROWS)[:, None]).to({self.index_type})", f"row_ok = row < {self.rows}"]
+        return [
+            "lane = top + tl.arange(0, ROWS)",
+            f"row = lane[:, None].to({self.index_type})",
+            f"row_ok = row < {self.rows}",
+        ]
 
     def over_parts(self, write: Callable[[], None]) -> None:
         """`write` adds the lines for one part of a tile's columns."""
         outer, self.lines = self.lines, []
         write()
-        start = ["column = left + part * PART + tl.arange(0, PART)[None, :]", column_mask(self.program.width, "BLOCK")]
+        start = ["across = left + part * PART + tl.arange(0, PART)", "column = across[None, :]"]
+        start.append(column_mask(self.program.width, "BLOCK"))
         self.lines = [
             *outer,
             *(f"parts{i} = column_parts(sum{i}, BLOCK // PART)" for i in range(len(self.dots))),
@@ -173,26 +178,27 @@ def run(program: Program, inputs: Sequence[Any], host: Host) -> list[Any]:
             stored.append((output, pointer))
         if guarded:
             late.append((output, tensors[-1]))
-    writer.before += [f"peak{i} = (row * 0).to(tl.int32)" for i in range(len(guards))]
+    for guard, (_, proven) in peaks.items():
+        stored.append((Output(guard, "row", (program.rows,), torch.float32), writer.argument("out", proven)))
+    writer.before += [f"peak{i} = lane * 0" for i in range(len(guards))]
 
     def write() -> None:
         for i, guard in enumerate(guards):
             writer.names[guard] = writer.name(guard.args[0])
-            largest = f"tl.reduce({writer.masked(_peak(guard))}, 1, larger)[:, None].to(tl.int32, bitcast=True)"
+            largest = f"tl.reduce({writer.masked(_peak(guard))}, 1, larger).to(tl.int32, bitcast=True)"
             writer.lines.append(f"peak{i} = tl.maximum(peak{i}, {largest})")
         for output, pointer in stored:
             if output.kind == "column_sum":
-                total = f"tl.sum(tl.where(row_ok, {writer.number(output.value)}, 0.0), 0)[None, :]"
-                line = f"tl.store({pointer} + tile_m * {program.width} + column, {total}, column_ok)"
+                total = f"tl.sum(tl.where(row_ok, {writer.number(output.value)}, 0.0), 0)"
+                line = f"tl.store({pointer} + tile_m * {program.width} + across, {total}, across < {program.width})"
             else:
                 line = writer.store(output, pointer)
             writer.lines.append(line)
 
     writer.over_parts(write)
-    for i, (guard, pair) in enumerate(peaks.items()):
-        peak, proven = (writer.argument("out", tensor) for tensor in pair)
-        writer.lines.append(f"tl.store({peak} + tile_n * {writer.rows} + row, peak{i}, row_ok)")
-        writer.lines.append(f"tl.store({proven} + row, {writer.name(guard)}, row_ok & (tile_n == 0))")
+    for i, (tensor, _) in enumerate(peaks.values()):
+        where = f"{writer.argument('out', tensor)} + tile_n * {writer.rows} + lane"
+        writer.lines.append(f"tl.store({where}, peak{i}, lane < {writer.rows})")
     writer.launch_tiles()
     if guards:
         _redo(program, inputs, host, late, peaks)

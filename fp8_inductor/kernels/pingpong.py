@@ -12,11 +12,12 @@ from typing import Any
 import torch
 
 from fp8_inductor.kernels.pointwise import TRITON_TYPES
-from fp8_inductor.kernels.program import Extent, Host, Output, Program, Value
+from fp8_inductor.kernels.program import Extent, Host, Output, Program, Value, is_static
 from fp8_inductor.kernels.writer import Writer, column_mask, indent
 
 TILE = 128
-_PART = TILE // 2
+_PARTS = 2
+_PART = TILE // _PARTS
 _SWIZZLE = 16
 _SHARED_MEMORY = 224 << 10  # what is left beside barriers and conversions of layout
 _SUM_SCRATCH = 4 << 10
@@ -43,6 +44,7 @@ def work({shared}, {buffers}GROUP: tl.constexpr):
     WHOLE: tl.constexpr = tl.NVMMADistributedLayout([3, 0], [4, 1], [16, {tile}, 32])
     PART: tl.constexpr = tl.NVMMADistributedLayout([3, 0], [4, 1], [16, {part}, 32])
     FLAT: tl.constexpr = tl.SliceLayout(0, tl.BlockedLayout([1, 1], [1, 32], [1, 4], [1, 0]))
+    TALL: tl.constexpr = tl.BlockedLayout([1, 1], [32, 1], [4, 1], [0, 1])
     lap = 0
     for tile in range(tl.program_id(0) + GROUP * tl.num_programs(0), tiles_m * {tiles_n}, 2 * tl.num_programs(0)):
         tile_m, tile_n = swizzled(tile, tiles_m, {tiles_n}, {swizzle})
@@ -61,7 +63,7 @@ def work({shared}, {buffers}GROUP: tl.constexpr):
         mbarrier.arrive(turns.index(1 - GROUP))
         total = hopper.warpgroup_mma_wait(0, (pending,))
         mbarrier.arrive(emptied.index((first + {steps} - 1) % {stages}))
-        parts = tl.split(tl.permute(tl.reshape(total, ({tile}, 2, {part})), (0, 2, 1)))
+        parts = column_parts(total, {tile} // {part})
 {after}
         lap += 1
     tma.store_wait(0)
@@ -119,13 +121,30 @@ class PingPongWriter(Writer):
         (self.dot,) = program.values("dot")
         self.head: list[str] = []
         self.before = [
-            f"row = (top + tl.arange(0, {TILE}, tl.SliceLayout(1, PART))[:, None]).to({self.index_type})",
-            f"row_ok = row < {self.rows}",
+            f"lane = top + tl.arange(0, {TILE}, tl.SliceLayout(1, PART))",
+            *self._row_lines(f"(top + tl.arange(0, {TILE}, tl.SliceLayout(1, TALL)))"),
         ]
+        self.lines += self._row_lines("lane")
+        self.spread: dict[str, str] = {}
+        self.for_columns = False  # whether the value being written varies by column
         self.part = 0
         self.tiles: dict[Hashable, str] = {}  # descriptors, by what they load or store
         self.stores: list[tuple[str, str]] = []
         self.arriving = 0  # bytes
+
+    def _row_lines(self, numbers: str) -> list[str]:
+        exact = is_static(self.program.rows) and self.program.rows % TILE == 0
+        return [f"row = {numbers}[:, None].to({self.index_type})", f"row_ok = (row < {self.rows}) | {exact}"]
+
+    def name(self, value: Value) -> str:
+        """A row's own values are worked out one to a thread. In the accumulator's layout, each would be 16 times."""
+        name = super().name(value)
+        if not (self.for_columns and value.rows and not value.columns):
+            return name
+        if name not in self.spread:
+            text = f"tl.convert_layout(tl.reshape({name}, ({TILE},)), tl.SliceLayout(1, PART))[:, None]"
+            self.spread[name] = self.assign(text, self.before)
+        return self.spread[name]
 
     def key(self, value: Value) -> Hashable:
         return (value, self.part) if value.columns else value
@@ -149,21 +168,31 @@ class PingPongWriter(Writer):
         return name
 
     def _text(self, value: Value) -> str:
-        return f"tl.convert_layout(parts[{self.part}], PART)" if value is self.dot else super()._text(value)
+        if value is self.dot:
+            return f"tl.convert_layout(parts[{self.part}], PART)"
+        outer, self.for_columns = self.for_columns, value.columns
+        text = super()._text(value)
+        self.for_columns = outer
+        return text
 
     def load(self, value: Value) -> str:
         if value.columns and not value.rows:
             flat = super().load(value).replace("column", f"flat{self.part}")
-            return f"tl.convert_layout({self.assign(flat, self.before)}, PART)"
+            vector = f"tl.reshape({self.assign(flat, self.before)}, ({_PART},))"
+            return f"tl.convert_layout({vector}, tl.SliceLayout(0, PART))[None, :]"
         stride = self.tile_stride(value)
         if stride is None:
             return super().load(value)
         if value not in self.tiles:
-            self._tiles(value, self.input(value.detail[0].index), value.dtype, stride, 2)
+            self._tiles(value, self.input(value.detail[0].index), value.dtype, stride, _PARTS)
             self.arriving += TILE * TILE * value.dtype.itemsize
         return f"{self.tiles[value]}_buffer.index({self.part}).load(PART)"
 
     def store(self, output: Output, pointer: str, only: str = "") -> str:
+        if output.kind == "row":
+            line = super().store(output, pointer, "tile_n == 0")
+            self.before += [] if self.part else [line]
+            return ""
         if output.kind != "full" or output.dtype == torch.bool:
             return super().store(output, pointer, only)
         name = self.tiles.get(pointer) or self._tiles(pointer, pointer, output.dtype, self.program.width, 1)
@@ -172,14 +201,15 @@ class PingPongWriter(Writer):
 
     def over_parts(self, write: Any) -> None:
         """`write` adds the lines for one part of a tile's columns."""
-        for self.part in range(2):
+        for self.part in range(_PARTS):
             start = f"left + {self.part * _PART}"
             self.before += [
                 f"flat{self.part} = {start} + tl.arange(0, {_PART}, FLAT)[None, :]",
                 f"flat{self.part}_ok = flat{self.part} < {self.program.width}",
             ]
             self.lines += [
-                f"column = {start} + tl.arange(0, {_PART}, tl.SliceLayout(0, PART))[None, :]",
+                f"across = {start} + tl.arange(0, {_PART}, tl.SliceLayout(0, PART))",
+                "column = across[None, :]",
                 column_mask(self.program.width, str(TILE)),
             ]
             self.stores = []
@@ -201,7 +231,7 @@ class PingPongWriter(Writer):
                 f"fetch({name}, [top, left + {part * _PART}], arrived.index(GROUP), {name}_buffer.index({part}))"
                 for key, name in self.tiles.items()
                 if isinstance(key, Value)
-                for part in range(2)
+                for part in range(_PARTS)
             ]
         self.arguments = dict(sorted(self.arguments.items(), key=lambda item: item[0].startswith("size")))
         rings = ["a_ring", "b_ring", "filled", "emptied", "turns", "arrived", "tiles_m"]

@@ -8,14 +8,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import sympy
 import torch
 
 from fp8_inductor.internals import FloorDiv
 
-Extent = int | sympy.Expr
+Extent: TypeAlias = int | sympy.Expr
 
 
 @dataclass(frozen=True)

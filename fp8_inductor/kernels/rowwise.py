@@ -116,15 +116,19 @@ class _WideRowWriter(_RowWriter):
         self._over_columns(lambda: [self.store(*pair) for pair in outputs])
 
 
+def _floor_power_of_2(n: int) -> int:
+    return 1 << max(0, n.bit_length() - 1)
+
+
 def _choices(program: Program, host: Host) -> list[Choice]:
     """The rule's choice, then others worth timing. docs/performance.md says how the rule was measured."""
     count, block = _chunks(program.width)
     held = count * block
     read = sum(load.dtype.itemsize for load in program.values("load") if load.is_full)
-    few = max(1, triton.next_power_of_2(program.rows_hint // (2 * host.multiprocessors) + 1) // 2)
+    few = _floor_power_of_2(program.rows_hint // (2 * host.multiprocessors))
 
     def choice(elements: int, per_thread: int, stages: int = 1, resident: int = 0) -> Choice:
-        rows = max(1, min(elements // triton.next_power_of_2(held), few))
+        rows = min(_floor_power_of_2(elements // held), few)
         warps = min(32, triton.next_power_of_2(-(-rows * held // (32 * per_thread))))
         programs = ceil_div(program.rows, rows)
         if resident:
@@ -133,8 +137,17 @@ def _choices(program: Program, host: Host) -> list[Choice]:
         return Choice({"ROWS": rows, "BLOCK": block, "STAGES": stages}, warps, 1, (programs,))
 
     if any(output.kind == "column_sum" for output in program.outputs):
-        return [choice(1024, 16, 3, max(1, min(8 if read <= 4 else 4, 8192 // held)))]
-    first = choice(2048, 32)
+        # Programs stay, to keep their sums in registers. Enough of them keep about 32 KB of loads in flight.
+        resident = min(8, max(_floor_power_of_2(32768 // max(1, held * read)), min(2, 8192 // held)))
+        if held < 512:
+            return [choice(256, 8, 3, 8) if program.rows_hint * held > 1 << 20 else choice(1024, 16, 3, 8)]
+        if program.rows_hint < 32 * host.multiprocessors:
+            return [choice(0, 16, 3, min(4, resident))]
+        return [choice(0, 32 if read <= 4 and len(program.values("row_sum")) > 1 else 16, 3, resident)]
+    if 8192 < program.width <= WIDEST_BLOCK and read >= 4:
+        # One such row fills a multiprocessor's registers, so the next must load while it is worked on.
+        return [choice(0, 64, 3, 1)]
+    first = choice(1024, 16) if held < 512 else choice(1536, 64 if held >= 8192 else 48)
     if not host.tune:
         return [first]
     others = [choice(elements, per_thread) for elements in (1024, 4096) for per_thread in (16, 32, 64)]

@@ -15,7 +15,7 @@ TABLE_VERSION = 1
 HOPPER_TABLE = Path(__file__).with_name("hopper.json")
 SWIZZLES = (4, 8, 16, 32)
 FEW_TOKENS = 128
-_DEEPEST_EPILOGUE = 4096
+DEEPEST_EPILOGUE = 4096  # past this K, the library's lead outweighs the pass that an epilogue saves
 _NEAR = 1.0  # the farthest that a table's entry reaches: log2 of the ratio, summed over M, N and K
 
 Shape = tuple[int, int, int]
@@ -50,7 +50,7 @@ def streaming_tiles(shape: Shape) -> list[Tile]:
     """For few tokens, the rule's choice first. Narrow tiles keep every multiprocessor reading weights."""
     m, n, _ = shape
     height = max(16, 1 << (m - 1).bit_length())
-    # With one program to a multiprocessor, a deep pipeline keeps enough bytes in flight. With more, it keeps them apart.
+    # A lone program on a multiprocessor needs a deep pipeline. Where there are more, that would crowd them out.
     deep = Tile(height, 64, 256, 8, 4, 1, tma=False) if height <= 32 else Tile(height, 64, 128, 6, 4, 1, tma=False)
     narrow, shallow = Tile(max(64, height), 32, 256, 4, 4, 1, tma=False), Tile(height, 64, 256, 4, 4, 1, tma=False)
     wide = Tile(height, 128, 128, 4, 4, 1, tma=False)
@@ -65,11 +65,6 @@ def _large_tiles(shape: Shape) -> list[Tile]:
     large = [Tile(128, 256, 128, 3, 8, 16), Tile(128, 256, 128, 4, 8, 16, parts=2)]
     small = [Tile(128, 128, 128, 3, 4, 16, parts=2, resident=2), Tile(64, 128, 128, 4, 4, 8, resident=2)]
     return large + small if m * n >= 100 * 128 * 256 else small + large
-
-
-def epilogue_pays(tokens: int, depth: int) -> bool:
-    """Whether the pass that an epilogue saves is worth more than the library's lead, which grows with the depth."""
-    return tokens > FEW_TOKENS and depth <= _DEEPEST_EPILOGUE
 
 
 def promoting_tile() -> Tile:
@@ -140,7 +135,7 @@ class Picker:
         return self.backend == "auto" and not self.swizzles
 
     def _entry(self, shape: Shape, streaming: bool) -> Entry:
-        for table in [self.table, HOPPER_TABLE] if self.table else [HOPPER_TABLE]:
+        for table in filter(None, (self.table, str(HOPPER_TABLE))):
             if entry := _nearest(shape, [entry for entry in read_table(table) if entry.tile.tma != streaming]):
                 return entry
         return Entry(shape, (streaming_tiles if streaming else _large_tiles)(shape)[0], library=not streaming)

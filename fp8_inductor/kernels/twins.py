@@ -18,8 +18,8 @@ E5M2 = torch.float8_e5m2
 ALIGNMENT = 16
 # The scale of a row of zeros: the smallest normal fp32, whose reciprocal is still finite.
 SMALLEST_SCALE = 2.0**-126
-# How far a proven scale may exceed the measured one. Up to here e4m3's subnormals add no measurable noise.
-SLACK_BUDGET = 2.0**6
+# How far a proven scale may exceed the measured one. docs/proofs.md has what that costs in accuracy.
+SLACK_BUDGET = 2.0**8
 
 EXPONENT_MASK = 0x7F800000
 # Both formats' largest value is 1.75 x a power of 2. Adding this carries exactly when a mantissa is above 1.75.

@@ -232,7 +232,8 @@ class Writer:
                 "total = tl.zeros((ROWS, BLOCK), tl.float32)",
                 f"for first in range(0, {adder.rows}, ROWS):",
                 f"    row = (first + tl.arange(0, ROWS)[:, None]).to({adder.index_type})",
-                f"    total += tl.load({adder.input(i)} + row * {width} + column, (row < {adder.rows}) & column_ok, 0.0)",
+                f"    inside = (row < {adder.rows}) & column_ok",
+                f"    total += tl.load({adder.input(i)} + row * {width} + column, inside, 0.0)",
                 f"tl.store({adder.argument('out', results[i])} + column, tl.sum(total, 0)[None, :], column_ok)",
             ]
             body += [f"if tl.program_id(1) == {position}:", *indent(lines)]

@@ -29,6 +29,10 @@ def value(node: fx.Node) -> Any:
     return node.meta.get("val")
 
 
+def fake_mode(node: fx.Node) -> Any:
+    return detect_fake_mode(value(node))
+
+
 class Builder:
     """Calling it inserts `op(*args)` before `anchor`. The new node inherits the anchor's provenance."""
 
@@ -42,7 +46,7 @@ class Builder:
         with graph.inserting_before(self.anchor):
             node = graph.call_function(op, args, kwargs)
         fake_args, fake_kwargs = fx.map_arg((args, kwargs), value)
-        with detect_fake_mode(value(self.anchor)), enable_python_dispatcher():
+        with fake_mode(self.anchor), enable_python_dispatcher():
             node.meta["val"] = op(*fake_args, **fake_kwargs)
         node.meta.update({key: self.anchor.meta[key] for key in _INHERITED if key in self.anchor.meta})
         node.meta[RULE] = self.rule

@@ -1,4 +1,4 @@
-"""The cost rule: estimates of a linear's time on the device, and of a graph's time on the host, with and without FP8."""
+"""The cost rule: estimates of a linear's time on the device, and of a graph's on the host, with and without FP8."""
 
 from __future__ import annotations
 
@@ -14,6 +14,9 @@ _KERNEL_SECONDS = 2.5e-6  # the least that any kernel takes on the device
 _MATMUL_SECONDS = 4e-6  # a matmul's start and tail
 _LAUNCH_SECONDS = 30e-6  # what the host spends on one launch, unless CUDA graphs replay it
 _CALL_SECONDS = 80e-6  # and on entering a graph
+_LIBRARY_LEAD = 0.08  # over our matmul with an epilogue
+_GUARD_SECONDS = 30e-6  # the small kernels of a proof and of its guard
+_NORM_PASSES = 3  # Inductor's reduction reads FP8 at a third of memory's speed
 WORTHWHILE = 1.05
 
 
@@ -58,6 +61,15 @@ def _cost(work: Work, target: Target, *, fp8: bool, training: bool) -> tuple[flo
     device += launches * _KERNEL_SECONDS + sum(moved for _, moved in extra) / target.bandwidth
     # Models run about one other kernel for each matmul.
     return device, 2 * len(matmuls) + launches
+
+
+def epilogue_pays(shape: tuple[int, int, int], stored: bool, target: Target) -> bool:
+    """Whether a matmul should write FP8 under a guarded proof, which saves writing and reading half precision."""
+    m, n, k = shape
+    lost = _LIBRARY_LEAD * 2 * m * n * k / (target.bf16_flops * _FP8_SPEEDUP)
+    # The proof needs the weight's norms. A weight that is not stored yields them as it is cast.
+    norms = _NORM_PASSES * n * k / target.bandwidth if stored else 0
+    return 4 * m * n / target.bandwidth > lost + norms + _GUARD_SECONDS
 
 
 # Each estimate is the lesser of those for inference and training: a forward's decisions must not depend on grad mode.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
@@ -33,11 +34,11 @@ def is_statistic(node: fx.Node) -> bool:
 
 def _reduced(node: fx.Node) -> tuple[set[int], bool]:
     """The dimensions that a reduction takes away, and whether it keeps them as 1s."""
-    dims = node.args[1] if len(node.args) > 1 else None
+    dims: Any = node.args[1] if len(node.args) > 1 else None
     rank = len(shape(first_input(node)))
     keep = node.args[2] if len(node.args) > 2 else node.kwargs.get("keepdim", False)
     listed = [dims] if isinstance(dims, int) else dims or range(rank)
-    return {dim % rank for dim in listed}, bool(keep)  # type: ignore[union-attr,operator]
+    return {dim % rank for dim in listed}, bool(keep)
 
 
 def _is_elementwise(node: fx.Node) -> bool:

@@ -17,16 +17,16 @@ from typing import Any, cast
 
 import torch
 from torch import fx
-from torch.fx.experimental.proxy_tensor import make_fx
 
-from fp8_inductor.internals import detect_fake_mode, select_decomp_table, stable_topological_sort
+from fp8_inductor.internals import stable_topological_sort
 from fp8_inductor.kernels import align, common, epilogue, matmul, ops, pingpong, probe, rowwise, streaming, tiled
 from fp8_inductor.kernels.inductor import InductorHost, as_lowering, dense, in_memory
 from fp8_inductor.kernels.program import Host
 from fp8_inductor.kernels.targets import Target
-from fp8_inductor.kernels.tuning import FEW_TOKENS, Picker, Shape, epilogue_pays
-from fp8_inductor.passes.builder import value
+from fp8_inductor.kernels.tuning import DEEPEST_EPILOGUE, FEW_TOKENS, Picker, Shape
+from fp8_inductor.passes.builder import fake_mode, value
 from fp8_inductor.passes.nodes import first_input, hint, shape
+from fp8_inductor.passes.portable import inline
 from fp8_inductor.passes.regions import SEEDS, Grower, Region, result_of
 from fp8_inductor.passes.translate import extent, translate
 
@@ -90,7 +90,7 @@ class _Fusion:
                 pending += current.users
 
     def _launch(self, kernel: Kernel, inputs: list[fx.Node], packed: Iterable[int], results: list[fx.Node]) -> None:
-        with detect_fake_mode(value(results[0])):
+        with fake_mode(results[0]):
             example = [value(node).new_empty(shape(node)) for node in results]
         with self.graph.inserting_before(results[0]):
             launch = self.graph.call_function(_kernel_target(kernel, example, self.target, packed), tuple(inputs))
@@ -118,7 +118,7 @@ class _Fusion:
         """Gives each input's few-token matmuls one launch, where that kernel is the pick for them."""
         groups: dict[Hashable, list[fx.Node]] = {}
         for node in matmuls:
-            a, a_scale, b, _, bias, *rest = node.args
+            a, a_scale, b, _, bias, *rest = cast(Any, node.args)
             # A sibling whose weight waits for another's result would close a loop.
             waits = node if not _is_from_inputs(node.all_input_nodes[2:]) else None
             if len(shape(node)) == 2 and isinstance(extent(shape(first_input(node))[-1]), int):
@@ -130,7 +130,7 @@ class _Fusion:
             together = (tokens, sum(_example(node)[1] for node in group), depth)
             tile = self.picker.pick(together, self.target, fast=fast, batched=False)
             if tile and not tile.tma and all(isinstance(extent(shape(node)[-1]), int) for node in group):
-                inputs = [a, a_scale, *(arg for node in group for arg in node.args[2:5] if arg is not None)]
+                inputs = [a, a_scale, *(arg for node in group for arg in node.args[2:5] if isinstance(arg, fx.Node))]
                 kernel = functools.partial(streaming.run, tile=tile, dtype=dtype, has_bias=bias is not None)
                 self._launch(kernel, inputs, range(len(inputs)), group)
 
@@ -144,8 +144,8 @@ class _Fusion:
     def epilogues(self, matmuls: Iterable[fx.Node]) -> None:
         grower = Grower(self.rank, self.is_fusable)
         for node in matmuls:
-            tokens, _, depth = _example(node)
-            if self.picker.chooses_freely and node.users and self.is_fusable(node) and epilogue_pays(tokens, depth):
+            depth = _example(node)[2]
+            if self.picker.chooses_freely and node.users and self.is_fusable(node) and depth <= DEEPEST_EPILOGUE:
                 region = grower.grow_from_matmul(node)
                 if region and pingpong.takes(translate(region)[0]) and probe.specializes(value(node).device):
                     self.replace(region)
@@ -156,24 +156,6 @@ class _Fusion:
             region = grower.grow(seed) if seed.users else None
             if region is not None:
                 self.replace(region)
-
-
-def _inline(node: fx.Node) -> None:
-    """Replaces one of our ops with the ATen ops of its twin."""
-    sources, twin = node.all_input_nodes, ops.TWINS[node.target]
-
-    def call(*tensors: torch.Tensor) -> Any:
-        return twin(*fx.map_arg(node.args, dict(zip(sources, tensors, strict=True)).__getitem__))  # type: ignore[misc]
-
-    examples = [value(source) for source in sources]
-    with detect_fake_mode(examples):
-        traced = make_fx(call, select_decomp_table(), tracing_mode="real")(*examples).graph
-    with node.graph.inserting_before(node):
-        result: Any = node.graph.graph_copy(
-            traced, dict(zip(traced.find_nodes(op="placeholder"), sources, strict=True))
-        )
-    for old in list(node.users) if isinstance(result, list | tuple) else [node]:
-        old.replace_all_uses_with(result if old is node else result[old.args[1]])
 
 
 def _lower_matmul(node: fx.Node, target: Target, picker: Picker) -> None:
@@ -213,5 +195,5 @@ def fuse(
         for node in present(ops.scaled_mm):
             _lower_matmul(node, target, picker)
         for node in present(*ops.TWINS):
-            _inline(node)
+            inline(node)
         graph.eliminate_dead_code()

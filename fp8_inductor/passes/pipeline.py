@@ -16,11 +16,11 @@ from fp8_inductor.names import matches
 from fp8_inductor.options import Options
 from fp8_inductor.passes import grouped, records
 from fp8_inductor.passes.builder import value
-from fp8_inductor.passes.fuse import fuse
 from fp8_inductor.passes.inputs import Input, find_weights, locate_inputs
 from fp8_inductor.passes.match import GROUPED, MATMULS, Linear, match
 from fp8_inductor.passes.nodes import is_backward, is_tensor
 from fp8_inductor.passes.plan import Decision, Planner
+from fp8_inductor.passes.portable import spell_out
 from fp8_inductor.passes.rewrite import rewrite
 
 log = logging.getLogger("fp8_inductor")
@@ -72,6 +72,7 @@ class Pipeline:
         self.picker = Picker(options.gemm_backend, options.swizzle, options.tuning_table)
         self.record = records.GraphRecord(patterns={f"{key} {glob!r}": False for key, glob in options.patterns})
         self.ran = False
+        self.portable = False  # leave out all that needs Inductor's lowering interface
 
     def hooks(self, key: str, inductor: dict[str, Any]) -> dict[str, Hook]:
         stages = {
@@ -116,6 +117,12 @@ class Pipeline:
         self.record.other += records.describe_other(graph)
 
     def lower(self, graph: fx.Graph) -> None:
+        if self.portable:
+            spell_out(graph)
+            return
+        # Imported here, so that a torch without the private names that it needs fails where there is a way out.
+        from fp8_inductor.passes.fuse import fuse
+
         fuse(graph, _card, self.picker, own_kernels=self.options.kernels == "auto")
 
     def apply(self, graph: fx.Graph, decisions: list[Decision]) -> None:

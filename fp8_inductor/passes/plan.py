@@ -14,7 +14,7 @@ from torch import fx
 
 from fp8_inductor.kernels import ops, probe
 from fp8_inductor.kernels.targets import TARGETS, Target, detect
-from fp8_inductor.kernels.tuning import epilogue_pays
+from fp8_inductor.kernels.tuning import DEEPEST_EPILOGUE, FEW_TOKENS
 from fp8_inductor.names import matches
 from fp8_inductor.options import Options
 from fp8_inductor.passes import cost
@@ -174,8 +174,10 @@ class Planner:
         if target is None:
             return True
         tokens, outputs, inputs = map(hint, decision.linear.sizes)
-        pays = epilogue_pays(tokens, inputs if matmul.role == "forward" else outputs)
-        return target.is_hopper and pays and probe.specializes(value(matmul.node).device)
+        sizes = (tokens, outputs, inputs) if matmul.role == "forward" else (tokens, inputs, outputs)
+        if not target.is_hopper or tokens <= FEW_TOKENS or sizes[2] > DEEPEST_EPILOGUE:
+            return False
+        return options.force or cost.epilogue_pays(sizes, stored_weight(decision.linear) is not None, target)
 
     def plan(self, linears: Sequence[Linear]) -> list[Decision]:
         decisions = [self._decide(linear) for linear in linears]
@@ -187,8 +189,12 @@ class Planner:
             decision.fast = {matmul.role: self._is_fast(linear, matmul.role) for matmul in decision.converted}
             key = identity(linear.input.node)
             reused[key] = reused.get(key, False) or (_is_trainable(linear) and "wgrad" in self._options.roles)
-        fusable = {m.node for decision in active for m in decision.converted if self._can_write_fp8(decision, m)}
-        scales = Scales(self._options, self._ranges, fusable)
+        writers = {m.node: each.target for each in active for m in each.converted if self._can_write_fp8(each, m)}
+
+        def is_fusable(node: fx.Node) -> bool:
+            return node in writers and (writers[node] is None or probe.specializes(value(node).device))
+
+        scales = Scales(self._options, self._ranges, is_fusable)
         keeper = Keeper(self._graph, {m.node for decision in active for m in decision.converted}, self._weights)
         for decision in active:
             linear = decision.linear

@@ -178,10 +178,11 @@ class Grower:
             region = self._cone("matmul", frame, seed)
             if _is_sound(region):
                 return self._with_companions(region)
-        region = self._cone("rows", frame, seed) if seed.target is not ops.transpose else None
-        if region is None or not any(frame.is_row_reduction(node) for node in region.members):
-            region = self._cone("tiles", frame, seed)
-        return self._with_companions(region)
+        if seed.target is not ops.transpose:
+            region = self._cone("rows", frame, seed)
+            if any(frame.is_row_reduction(node) for node in region.members):
+                return self._with_companions(region)
+        return self._with_companions(self._cone("tiles", frame, seed))
 
 
 def measures(cast: fx.Node) -> bool:

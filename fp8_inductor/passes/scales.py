@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -73,10 +73,10 @@ def epilogue_matmuls(node: fx.Node) -> list[fx.Node]:
 
 
 class Scales:
-    """`fusable` holds the FP8 matmuls that can write FP8 from their epilogues."""
+    """`is_fusable` says whether a matmul is to write FP8 from its epilogue, where a proof allows."""
 
-    def __init__(self, options: Options, ranges: Ranges, fusable: Collection[fx.Node]) -> None:
-        self._options, self._ranges, self._fusable = options, ranges, fusable
+    def __init__(self, options: Options, ranges: Ranges, is_fusable: Callable[[fx.Node], bool]) -> None:
+        self._options, self._ranges, self._is_fusable = options, ranges, is_fusable
 
     def _given(self, linear: Linear, operand: str) -> float | None:
         bounds = [
@@ -95,10 +95,10 @@ class Scales:
             return self._ranges.bound(matrix.node)
         # Where no matmul produces it, the producer holds whole rows, and measuring them costs no pass over memory.
         matmuls = epilogue_matmuls(matrix.node) if self._options.scaling == "auto" else []
-        proof = self._ranges.bound(matrix.node) if len(matmuls) == 1 and matmuls[0] in self._fusable else None
+        proof = self._ranges.bound(matrix.node) if len(matmuls) == 1 else None
         # The guard would refuse a product of two bounds on every row, and a row's maximum takes a pass of its own.
         tight = proof and proof.cauchy_schwarz <= 1 and all(leaf.kind != "row_max" for leaf in proof.leaves)
-        return proof if tight else None
+        return proof if tight and self._is_fusable(matmuls[0]) else None
 
     def choose(self, linear: Linear, operand: str, matrix: Matrix, reused: bool) -> Scale:
         """`reused`: the bytes may serve a weight gradient too, which shifts them by a ratio of row scales."""

@@ -1,7 +1,7 @@
 """Turns a region of the graph into a program for a kernel.
 
-As in Inductor, half-precision intermediates stay in fp32, unless `emulate_precision_casts` is on. A value that is stored
-is rounded first, so that the kernel goes on with just what a later reader will see.
+As in Inductor, half-precision intermediates stay in fp32, unless `emulate_precision_casts` is on. A value that is
+stored is rounded first, so that the kernel goes on with just what a later reader will see.
 """
 
 from __future__ import annotations

@@ -43,9 +43,6 @@ class _Scribe:
             strides.insert(0, strides[0] * size)
         return _Buffer(tuple(shape), tuple(strides[: len(shape)]), True, dtype)
 
-    def total(self, partials: Layout, shape: Sequence[Extent], dtype: torch.dtype) -> Layout:
-        return self.empty(shape, dtype)
-
     def launch(self, source: str, arguments: dict[str, Any], choices: Sequence[Choice]) -> None:
         self.sources.append(source)
 

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import types
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch._inductor.codegen.triton
@@ -28,11 +29,14 @@ from torch._inductor.compile_fx import _recursive_post_grad_passes, _recursive_r
 from torch._inductor.debug import DebugContext
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch._inductor.graph import GraphLowering
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_map_only
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from fp8_inductor.kernels import probe
+from fp8_inductor.kernels.inductor import InductorHost
 from tests.support.running import Run, graphs_run_by
 
 SM90 = GPUTarget("cuda", 90, 32)
@@ -95,26 +99,30 @@ def generate(module, is_backward):
             return graph.codegen()[0].value
 
 
-def kernel_sources(code):
+def tuners(code):
+    """Each kernel that the code defines, by name. Some versions hold a kernel's text in a string, and some inline."""
     calls = [node for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Call)]
-    return [(c.args[0].value, c.args[1].value) for c in calls if ast.unparse(c.func) == "async_compile.triton"]
+    texts = [call.args[1].value for call in calls if ast.unparse(call.func) == "async_compile.triton"]
+    modules = [PyCodeCache.load(text) for text in texts or [code.partition("async_compile.wait(")[0]]]
+    return [(name, held) for each in modules for name, held in vars(each).items() if isinstance(held, CachingAutotuner)]
 
 
-def build(name, source):
+def needs(name, kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
+        Path(binary.name).write_bytes(kernel.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.name], text=True)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    uses = [word for word in ("wgmma", "cp.async.bulk.tensor", "setmaxnreg") if word in kernel.asm["ptx"]]
+    return {"name": name, "shared": kernel.metadata.shared, "registers": registers, "stack": stack, "uses": uses}
+
+
+def build(name, tuner):
     """Compiles each configuration of one kernel, and says what it needs."""
-    tuner = getattr(PyCodeCache.load(source), name)
     meta, built = tuner.triton_meta, []
     for config in tuner.configs if name.startswith(("fp8_", "triton_tem")) else tuner.configs[:1]:
         program = ASTSource(tuner.fn, meta["signature"], {**meta["constants"], **config.kwargs}, meta["configs"][0])
         kernel = triton.compile(program, SM90, {"num_warps": config.num_warps, "num_stages": config.num_stages})
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
-            Path(binary.name).write_bytes(kernel.asm["cubin"])
-            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.name], text=True)
-        registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-        uses = [word for word in ("wgmma", "cp.async.bulk.tensor") if word in kernel.asm["ptx"]]
-        built.append(
-            {"name": name, "shared": kernel.metadata.shared, "registers": registers, "stack": stack, "uses": uses}
-        )
+        built.append(needs(name, kernel))
     return built
 
 
@@ -135,14 +143,19 @@ def main(names):
     from tests.support.programs import PROGRAMS
 
     pretend_hopper()
+    launch = InductorHost.launch_specialized
     for name in names:
         case = PROGRAMS[name]
-        codes = generated_code(lambda case=case: case.run(*case.build()))
-        kernels = [each for code in codes for pair in kernel_sources(code) for each in build(*pair)]
+        with mock.patch.object(InductorHost, "launch_specialized", autospec=True, side_effect=launch) as specialized:
+            codes = generated_code(lambda case=case: case.run(*case.build()))
+        kernels = [each for code in codes for pair in tuners(code) for each in build(*pair)]
+        for _, source, arguments in (call.args for call in specialized.call_args_list):
+            dtypes = {name: getattr(held, "dtype", None) for name, held in arguments.items()}
+            kernels.append(needs("fp8_mm", probe.compile_for_hopper(source, dtypes)))
         calls = [
             call
             for code in codes
-            for call in re.findall(r"extern_kernels\.\w+|torch\.ops\.fp8_inductor\.\w+\.\w+\(", code)
+            for call in re.findall(r"extern_kernels\.\w+|(?<=torch\.ops\.fp8_inductor\.)\w+(?=\.default\()", code)
         ]
         print(json.dumps({"name": name, "kernels": kernels, "calls": calls}), flush=True)
 

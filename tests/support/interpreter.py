@@ -13,10 +13,6 @@ from triton.runtime import interpreter
 
 from fp8_inductor.kernels import device, twins
 from fp8_inductor.kernels.program import Layout
-from fp8_inductor.kernels.targets import TARGETS
-from fp8_inductor.kernels.tuning import Picker
-from fp8_inductor.passes.fuse import fuse
-from tests.support.running import Run, graphs_run_by
 
 _FLOATS = {tl.float32: torch.float32, tl.float16: torch.float16, tl.bfloat16: torch.bfloat16}
 _FLOATS |= {tl.float8e4nv: twins.E4M3, tl.float8e5: twins.E5M2}
@@ -99,32 +95,3 @@ class InterpreterHost:
         held = {name: each if torch.is_tensor(each) else self.number(each) for name, each in arguments.items()}
         with _faithful_interpreter():
             kernel[tuple(map(self.number, choices[0].grid))](**held, **choices[0].constants)
-
-
-class _KernelRun(Run):
-    def __init__(self, module, graphs):
-        super().__init__(module, graphs.ran)
-        self.host = InterpreterHost({}, graphs.sources)
-
-    def run_node(self, node):
-        result = super().run_node(node)
-        if isinstance(node.meta.get("val"), torch.SymInt) and node.op == "placeholder":
-            self.host.symbols[node.meta["val"].node.expr] = result
-        return result
-
-    def call_function(self, target, args, kwargs):
-        if hasattr(target, "kernel"):
-            return target.kernel([arg.contiguous() if arg.itemsize == 1 else arg for arg in args], self.host)
-        return twins.scaled_mm(*args) if target.__name__ == "fp8_mm" else super().call_function(target, args, kwargs)
-
-
-def through_kernels(own_kernels=True):
-    """As `through_twins`, after the fuse pass. The result's `sources` has the text of each kernel launched."""
-
-    def prepare(module, graphs):
-        graphs.sources = getattr(graphs, "sources", [])
-        fuse(module.graph, lambda _: TARGETS["h200"], Picker(), own_kernels)
-        module.graph.lint()
-        return _KernelRun(module, graphs).run
-
-    return graphs_run_by(prepare)

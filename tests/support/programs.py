@@ -56,6 +56,15 @@ def swiglu_block(width=64, hidden=176, shape=(3, 50)):
     return Lambda(forward, norm=nn.RMSNorm(width), **parts), [tokens(*shape, width)]
 
 
+def in_bfloat16(build, *arguments):
+    model, inputs = build(*arguments)
+    return model.bfloat16(), [x.detach().bfloat16().requires_grad_() for x in inputs]
+
+
+def sigmoid_linear():
+    return nn.Sequential(nn.Sigmoid(), linear(144, 80)), [tokens(150, 144)]
+
+
 def loose_bound():
     """Every third row ends far below zero, where GELU is tiny beside its bound."""
     model = Lambda(lambda m, x: m.down(F.gelu(m.up(x))), up=linear(64, 144), down=linear(144, 64, False))
@@ -122,6 +131,7 @@ class Case:
 
 
 _FUSED = ("fp8_rows", "fp8_mm", "fp8_redo")
+_AS_EAGER_ROUNDS = {"emulate_precision_casts": True}
 PROGRAMS = {
     "gelu_block": Case(gelu_block, _FUSED),
     "gelu_block_rowwise": Case(gelu_block, options={"fp8.scaling": "rowwise", "fp8.recompute": False}),
@@ -132,6 +142,8 @@ PROGRAMS = {
     "swiglu_block_proven": Case(swiglu_block, ("fp8_mm",), {"fp8.scaling": "proven"}),
     "chunked_rows": Case(lambda: gelu_block(384, (2, 9)), options={"fp8.scaling": "rowwise"}),
     "swiglu_block_exact": Case(swiglu_block, options={"fp8.scaling": "rowwise", "fp8.pow2_scales": False}),
+    "gelu_block_bfloat16": Case(lambda: in_bfloat16(gelu_block), _FUSED, _AS_EAGER_ROUNDS),
+    "sigmoid_linear_bfloat16": Case(lambda: in_bfloat16(sigmoid_linear), ("fp8_mm",), _AS_EAGER_ROUNDS),
     "loose_bound": Case(loose_bound, _FUSED),
     "adaptive_norm": Case(adaptive_norm),
     "adaptive_norm_dynamic": Case(adaptive_norm, dynamic=True),
