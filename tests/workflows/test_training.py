@@ -49,6 +49,7 @@ def evaluations(trainer):
     return [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
 
 
+@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=False)  # put back after the recipe
 def test_trainer_trains_evaluates_saves_and_resumes(graphs, accelerate, tmp_path):
     transformers = pytest.importorskip("transformers")
 
@@ -59,10 +60,12 @@ def test_trainer_trains_evaluates_saves_and_resumes(graphs, accelerate, tmp_path
 
     first = train("first")
     assert converted("forward") == converted("dgrad") == converted("wgrad") == LLAMA_LINEARS
-    assert graphs.fp8_matmuls >= 8 * 2 * 4 * len(LLAMA_LINEARS)  # forward twice, as it is checkpointed
+    # 16 batches with the forward twice, as it is checkpointed, and 4 batches of evaluation.
+    assert graphs.fp8_matmuls == (16 * 4 + 4) * len(LLAMA_LINEARS)
     assert not any("recompile limit" in note for note in fp8_inductor.report().to_dict()["notes"])
 
-    plain = transformers.Trainer(language_model(), trainer_arguments(tmp_path / "plain"), collate, DATA[8:], DATA[:8])
+    model = language_model()
+    plain = transformers.Trainer(model, trainer_arguments(tmp_path / "plain"), collate, DATA[8:], DATA[:8])
     plain.train()
     assert evaluations(first)[-1] < 0.8 * evaluations(first)[0]
     assert evaluations(first) == pytest.approx(evaluations(plain), rel=0.02, abs=0)
