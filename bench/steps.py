@@ -17,6 +17,7 @@ from bench.workloads import Workload
 
 KINDS = ("matmul", "attention", "fp8_overhead", "other")
 PROFILED_STEPS = 10
+COOLING_S = 0.3  # Or a contender's kernels run at the clock that the one before it left behind.
 TOP_KERNELS = 40
 FEWEST_STEPS, MOST_STEPS = 10, 50
 
@@ -206,6 +207,7 @@ def profile_kernels(step: Step) -> dict[str, Any]:
     card = step.card
     # The profiler is slow to start and to stop, and does both outside the turn.
     with profile(activities=[ProfilerActivity.CUDA if card.is_cuda else ProfilerActivity.CPU]) as trace, card.alone():
+        time.sleep(COOLING_S * card.is_cuda)
         step.repeat(PROFILED_STEPS)
         card.synchronize()
         step.rest()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -12,6 +13,10 @@ from fp8_inductor.passes.records import GraphRecord, MatmulRecord
 _NOTHING_COMPILED = (
     "Nothing has been compiled with the fp8 backend, so nothing ran in FP8. Compiling happens at the first call, and "
     "covers only `forward`: for generate(), use `model.forward = torch.compile(model.forward, backend='fp8')`."
+)
+_GRAPH_BROKEN = (
+    "Dynamo broke a graph. Code that it could not trace runs uncompiled, without FP8, and is not listed here. "
+    "TORCH_LOGS=graph_breaks says where."
 )
 _LIMIT_REACHED = (
     "A function reached Dynamo's recompile limit: calls that fit none of its graphs now run uncompiled, without FP8. "
@@ -75,21 +80,23 @@ class Report:
 
 
 compiled: dict[str, GraphRecord] = {}  # by cache key, so that a graph that is compiled twice is listed once
-_limits_before_reset = 0
+_mishaps_before_reset: Counter[str] = Counter()
 
 
-def limits_reached() -> int:
-    """How often Dynamo has given up on a function. It tells no backend of that, and never resets its count."""
-    return sum(count for message, count in counters["unimplemented"].items() if "recompile limit" in message)
+def _mishaps() -> Counter[str]:
+    """How often Dynamo has left code uncompiled, by note. It tells no backend of that, and never resets its counts."""
+    limits = sum(count for message, count in counters["unimplemented"].items() if "recompile limit" in message)
+    return Counter({_LIMIT_REACHED: limits, _GRAPH_BROKEN: sum(counters["graph_break"].values())})
 
 
 def reset() -> None:
-    global _limits_before_reset
+    global _mishaps_before_reset
     compiled.clear()
-    _limits_before_reset = limits_reached()
+    _mishaps_before_reset = _mishaps()
 
 
 def report() -> Report:
     """What this process has compiled, since it began or since `torch.compiler.reset()`."""
-    notes = [_LIMIT_REACHED] if compiled and limits_reached() > _limits_before_reset else []
-    return Report(list(compiled.values()), notes if compiled else [_NOTHING_COMPILED])
+    return Report(
+        list(compiled.values()), list(_mishaps() - _mishaps_before_reset) if compiled else [_NOTHING_COMPILED]
+    )

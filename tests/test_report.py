@@ -76,3 +76,17 @@ def test_a_row_points_at_the_users_line(graphs):
 
     fp8(Lambda(forward, fc=nn.Linear(32, 32)))(tokens(8, 32))
     assert matmuls()[0]["source"] == f"{__file__}:{forward.__code__.co_firstlineno + 1}"
+
+
+def test_a_graph_break_is_noted_until_the_next_reset(graphs):
+    def broken(x, w):
+        y = x @ w
+        torch._dynamo.graph_break()
+        return y + 1
+
+    x, w = torch.randn(8, 32), torch.randn(32, 32)
+    torch.compile(broken, backend="fp8")(x, w)
+    assert "broke a graph" in str(fp8_inductor.report())
+    torch.compiler.reset()
+    torch.compile(lambda x, w: x @ w, backend="fp8")(x, w)
+    assert "1 of 1" in str(fp8_inductor.report()) and "broke a graph" not in str(fp8_inductor.report())

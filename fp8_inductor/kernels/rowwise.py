@@ -53,6 +53,10 @@ class _RowWriter(Writer):
     def key(self, value: Value) -> Hashable:
         return (value, self.column) if value.columns else value
 
+    def pointer(self, value: Value, name: str) -> str:
+        # Left as one row, a vector gets a layout of its own, and Triton may then do the whole kernel's work in that.
+        return name + (" + tl.zeros((ROWS, 1), tl.int32)" if value.columns and not value.rows else "")
+
     def each_chunk(self) -> Iterator[None]:
         outer = self.column, self.span
         for start in range(0, self.count * self.size, self.size):
@@ -147,7 +151,8 @@ def _choices(program: Program, host: Host) -> list[Choice]:
     if 8192 < program.width <= WIDEST_BLOCK and read >= 4:
         # One such row fills a multiprocessor's registers, so the next must load while it is worked on.
         return [choice(0, 64, 3, 1)]
-    first = choice(1024, 16) if held < 512 else choice(1536, 64 if held >= 8192 else 48)
+    narrow = 8 if program.rows_hint * held <= 1 << 19 else 16
+    first = choice(1024, narrow) if held < 512 else choice(1536, 64 if held >= 8192 else 48)
     if not host.tune:
         return [first]
     others = [choice(elements, per_thread) for elements in (1024, 4096) for per_thread in (16, 32, 64)]

@@ -84,6 +84,10 @@ class Writer:
         self.arguments[f"in{index}"] = self.inputs[index]
         return f"in{index}"
 
+    def pointer(self, value: Value, name: str) -> str:
+        """Where a value's load or store starts."""
+        return name
+
     def assign(self, text: str, lines: list[str]) -> str:
         self._count += 1
         lines.append(f"v{self._count} = {text}")
@@ -169,7 +173,7 @@ class Writer:
 
     def _load_source(self, value: Value, source: Source, partial: bool) -> str:
         layout = self.layouts[source.index]
-        terms, masks = [self.input(source.index)], []
+        terms, masks = [self.pointer(value, self.input(source.index))], []
         if value.rows:
             pairs = row_strides(layout, source.leading)
             position = "row"
@@ -207,6 +211,7 @@ class Writer:
             "column": (f" + {self.column}", f"column_ok & ({self.holds_first_row})"),
             "scalar": (" + tl.zeros((1, 1), tl.int32)", "tl.program_id(0) == 0"),
         }[output.kind]
+        pointer = self.pointer(output.value, pointer)
         return f"tl.store({pointer}{offset}, {self.converted(output)}, {mask}{f' & ({only})' if only else ''})"
 
     def allocate(self, output: Output, partial_sums: Extent = 0) -> tuple[Any, str]:
@@ -237,7 +242,10 @@ class Writer:
                 f"tl.store({adder.argument('out', results[i])} + column, tl.sum(total, 0)[None, :], column_ok)",
             ]
             body += [f"if tl.program_id(1) == {position}:", *indent(lines)]
-        adder.launch("fp8_sums", body, [Choice({"ROWS": 256, "BLOCK": 16}, 8, 1, (ceil_div(width, 16), len(summed)))])
+        rows = 128 if is_static(adder.program.rows) and adder.program.rows <= 128 else 256
+        block = 32 if rows == 128 and width >= 4096 else 16
+        grid = (ceil_div(width, block), len(summed))
+        adder.launch("fp8_sums", body, [Choice({"ROWS": rows, "BLOCK": block}, rows // 32, 1, grid)])
         return results
 
     def launch(self, name: str, body: Sequence[str], choices: Sequence[Choice]) -> None:

@@ -15,6 +15,8 @@ _MATMUL_SECONDS = 4e-6  # a matmul's start and tail
 _LAUNCH_SECONDS = 30e-6  # what the host spends on one launch, unless CUDA graphs replay it
 _CALL_SECONDS = 80e-6  # and on entering a graph
 _LIBRARY_LEAD = 0.08  # over our matmul with an epilogue
+# The bytes of the separate pass, and the seconds that an epilogue adds: for GELU, and for its derivative with sums.
+_PER_ELEMENT = {"forward": (3, 0.25e-12), "dgrad": (5, 1.4e-12)}
 _GUARD_SECONDS = 30e-6  # the small kernels of a proof and of its guard
 _NORM_PASSES = 3  # Inductor's reduction reads FP8 at a third of memory's speed
 WORTHWHILE = 1.05
@@ -63,13 +65,14 @@ def _cost(work: Work, target: Target, *, fp8: bool, training: bool) -> tuple[flo
     return device, 2 * len(matmuls) + launches
 
 
-def epilogue_pays(shape: tuple[int, int, int], stored: bool, target: Target) -> bool:
-    """Whether a matmul should write FP8 under a guarded proof, which saves writing and reading half precision."""
+def epilogue_pays(shape: tuple[int, int, int], role: str, stored: bool, target: Target) -> bool:
+    """Whether a matmul should write FP8 under a guarded proof, in place of a separate pass over its result."""
     m, n, k = shape
-    lost = _LIBRARY_LEAD * 2 * m * n * k / (target.bf16_flops * _FP8_SPEEDUP)
+    pass_bytes, epilogue_seconds = _PER_ELEMENT[role]
+    lost = _LIBRARY_LEAD * 2 * m * n * k / (target.bf16_flops * _FP8_SPEEDUP) + epilogue_seconds * m * n
     # The proof needs the weight's norms. A weight that is not stored yields them as it is cast.
     norms = _NORM_PASSES * n * k / target.bandwidth if stored else 0
-    return 4 * m * n / target.bandwidth > lost + norms + _GUARD_SECONDS
+    return pass_bytes * m * n / target.bandwidth > lost + norms + _GUARD_SECONDS
 
 
 # Each estimate is the lesser of those for inference and training: a forward's decisions must not depend on grad mode.

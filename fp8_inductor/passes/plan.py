@@ -169,7 +169,7 @@ class Planner:
         options, target = self._options, decision.target
         if options.gemm_backend == "library" or options.kernels == "inductor":
             return False
-        if not decision.fast[matmul.role] or matmul.swapped or len(shape(matmul.node)) == 3:
+        if matmul.role == "wgrad" or not decision.fast[matmul.role] or matmul.swapped or len(shape(matmul.node)) == 3:
             return False
         if target is None:
             return True
@@ -177,7 +177,8 @@ class Planner:
         sizes = (tokens, outputs, inputs) if matmul.role == "forward" else (tokens, inputs, outputs)
         if not target.is_hopper or tokens <= FEW_TOKENS or sizes[2] > DEEPEST_EPILOGUE:
             return False
-        return options.force or cost.epilogue_pays(sizes, stored_weight(decision.linear) is not None, target)
+        stored = stored_weight(decision.linear) is not None
+        return options.force or cost.epilogue_pays(sizes, matmul.role, stored, target)
 
     def plan(self, linears: Sequence[Linear]) -> list[Decision]:
         decisions = [self._decide(linear) for linear in linears]

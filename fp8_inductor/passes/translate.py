@@ -28,10 +28,20 @@ def extent(size: Size) -> Extent:
     return size if isinstance(size, int) else int(size) if size.node.expr.is_number else size.node.expr
 
 
+def _reciprocal(x: Value) -> Value:
+    """SiLU reaches us as x / (exp(-x) + 1), and a sigmoid is cheaper than that."""
+    if x.op == "add":
+        for power, one in (x.args, x.args[::-1]):
+            if power.op == "exp" and power.args[0].op == "neg" and one.op == "constant" and one.detail == 1:
+                return apply("sigmoid", power.args[0].args)
+    return apply("reciprocal", [x])
+
+
 def _divide(a: Value, b: Value) -> Value:
     """One reciprocal per row is cheaper than a division per element."""
-    if a.columns and not b.columns:
-        return apply("mul", [a, apply("reciprocal", [b])])
+    inverse = _reciprocal(b)
+    if inverse.op == "sigmoid" or (a.columns and not b.columns):
+        return apply("mul", [a, inverse])
     return apply("div", [a, b])
 
 
@@ -140,6 +150,8 @@ class _Translation:
         operands = [self.operand(arg, node) for arg in args]
         if dtype == torch.bool:
             operands = [self.as_compared(operand, node) for operand in operands]
+        if op_name(node) == "reciprocal":
+            return _reciprocal(*operands)
         return _divide(*operands) if op_name(node) == "div" else apply(op_name(node), operands, dtype)
 
     @staticmethod

@@ -90,6 +90,7 @@ class InterpreterHost:
         self.sources.append(source)
         namespace = {**device.NAMESPACE, "approximate_tanh": _tanh, "libdevice": types.SimpleNamespace(tanh=_tanh)}
         namespace["to_bfloat16"] = lambda x: x.to(tl.bfloat16)
+        namespace["sigmoid"] = lambda x: 1.0 / (1.0 + tl.exp(x * -1.0))
         namespace["core"] = tl.core  # the interpreter patches the modules that it sees, and tl.sum calls into this one
         kernel = interpreter.InterpretedFunction(device.define(source, namespace))
         held = {name: each if torch.is_tensor(each) else self.number(each) for name, each in arguments.items()}

@@ -1,0 +1,90 @@
+"""The cost rule and the choice of kernel, for an H200 that need not be there."""
+
+import json
+
+import pytest
+import torch
+
+import fp8_inductor
+from bench.workloads import WORKLOADS
+from fp8_inductor.kernels.targets import TARGETS
+from fp8_inductor.kernels.tuning import HOPPER_TABLE, Entry, Picker, Tile, read_table, write_table
+
+H200 = TARGETS["h200"]
+
+
+def plan(name, **options):
+    workload = WORKLOADS[name]
+    with torch.device("meta"):
+        model, x = workload.build(workload.shape).bfloat16(), torch.empty(workload.shape, dtype=torch.bfloat16)
+    options = {"fp8.target": "h200", "mode": "reduce-overhead" if workload.cuda_graphs else "default", **options}
+    return fp8_inductor.explain(model, (x,), options=options, train=workload.train).to_dict()["matmuls"]
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("sigmoid_linear", ""),
+        ("mlp_w4096_t8192_train", ""),
+        ("mlp_w1024_t8192_train_graphs", ""),
+        ("mlp_w1024_t8192_train", "extra launches"),
+        ("mlp_w1024_t8192_infer", "extra launches"),
+        ("mlp_w4096_t16_infer_graphs", "an estimated"),
+        ("mlp_w256_t8192_train_graphs", "an estimated"),
+    ],
+)
+def test_a_linear_is_left_alone_where_the_device_or_the_host_would_lose(name, reason):
+    rows = plan(name)
+    assert rows and all(row["fp8"] == (not reason) and reason in row["reason"] for row in rows)
+
+
+def test_an_epilogue_is_planned_only_where_it_pays():
+    def proven(rows):
+        return {(row["module"], o["name"]) for row in rows for o in row["operands"] if o["scale_source"] == "proven"}
+
+    assert proven(plan("mlp_w4096_t8192_train")) == set()
+    assert proven(plan("mlp_w4096_t8192_train", **{"fp8.force": True})) == {("down", "input"), ("up", "grad_output")}
+    assert proven(plan("gpt2_medium_train")) == {("0.mlp.down", "input"), ("1.mlp.down", "input")}
+
+
+def test_a_users_table_comes_before_the_shipped_one(tmp_path):
+    shape, tile = (8192, 4096, 4096), Tile(64, 128, 128, 4, 4, swizzle=2)
+    write_table(tmp_path / "table.json", "a card", [Entry(shape, tile, library=False)])
+    picker = Picker(table=str(tmp_path / "table.json"))
+    assert Picker().pick(shape, H200, fast=True, batched=False) is None
+    assert picker.pick((8000, 4096, 4096), H200, fast=True, batched=False) == tile
+    assert picker.pick(shape, H200, fast=False, batched=False) is None  # only the library promotes at speed
+    assert not picker.pick((1, 4096, 4096), H200, fast=True, batched=False).tma
+    assert picker.pick(shape, TARGETS["l40s"], fast=True, batched=False) is None
+
+
+def test_a_table_of_version_1_opens(tmp_path):
+    tile = {"m": 128, "n": 256, "k": 128, "stages": 3, "warps": 8, "swizzle": 4, "parts": 1, "resident": 1, "tma": True}
+    entry = {"shape": [512, 1024, 2048], "tile": tile, "library": False}
+    (tmp_path / "table.json").write_text(json.dumps({"version": 1, "card": "NVIDIA H200", "entries": [entry]}))
+    assert read_table(tmp_path / "table.json") == (Entry((512, 1024, 2048), Tile(128, 256, 128, 3, 8, 4), False),)
+    assert len(read_table(HOPPER_TABLE)) > 30
+
+
+@pytest.mark.gpu
+def test_the_sweep_finds_a_kernel_of_the_right_kind_for_each_shape():
+    from fp8_inductor.kernels.sweep import tune
+
+    done = []
+    few, many = tune([(5, 272, 528), (300, 272, 528)], lambda: done.append(True))
+    assert len(done) == 2 and not few.tile.tma and many.tile.tma
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{"mode": "max-autotune-no-cudagraphs"}, {"fp8.swizzle": [2, 8]}], ids=str)
+def test_the_autotuner_times_our_template(options):
+    counters = torch._dynamo.utils.counters["inductor"]
+    before = counters["select_algorithm_autotune"]
+    model, x = torch.nn.Linear(528, 272).cuda().bfloat16(), torch.randn(300, 528).cuda().bfloat16()
+    with torch.no_grad(), torch._inductor.utils.fresh_cache():
+        got, want = (
+            torch.compile(model, backend="fp8", options={"fp8.force": True, "fp8.strict": True, **options})(x),
+            model(x),
+        )
+    assert counters["select_algorithm_autotune"] > before
+    assert 0.02 < (got - want).float().norm() / want.float().norm() < 0.05
