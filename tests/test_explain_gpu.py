@@ -42,6 +42,9 @@ def test_explain_decides_as_a_compile_on_the_gpu_does(name, graphs):
     with torch.set_grad_enabled(workload.train):
         torch.compile(model, backend="fp8", options=options)(x)
     compiled = decisions(fp8_inductor.report())
+    assert [(row["module"], row["reason"]) for row in decisions(planned)] == [
+        (r["module"], r["reason"]) for r in compiled
+    ]
     pairs = zip(decisions(planned), compiled, strict=True)
     differences = [f"{a['module']} {a['role']} {k}: {a[k]} != {b[k]}" for a, b in pairs for k in a if a[k] != b[k]]
     assert compiled and not differences, "\n".join(differences)

@@ -78,3 +78,14 @@ def test_linears_that_share_few_tokens_share_a_launch():
         case.run(*case.build())
     (source,) = [source for source in graphs.sources if name_of(source) == "fp8_stream"]
     assert source.count("weight = ") == 3
+
+
+def test_no_kernel_stores_the_same_bytes_in_both_layouts():
+    case = PROGRAMS["gelu_block_tensorwise"]
+    with through_kernels() as graphs:
+        case.run(*case.build())
+    programs = [program for node in graphs.ran for program in getattr(getattr(node.target, "kernel", None), "args", ())]
+    turned = [(each, out.value) for each in programs for out in each.outputs if out.kind == "transposed"]
+    assert turned and not any(
+        out.kind == "full" and out.value is value for each, value in turned for out in each.outputs
+    )

@@ -7,6 +7,7 @@ only writes the scales, does again the rows whose bound was too loose.
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,10 @@ import torch
 
 from fp8_inductor.kernels import pingpong
 from fp8_inductor.kernels.program import Choice, Extent, Host, Output, Program, Value, ceil_div, walk
+from fp8_inductor.kernels.specialized import Unbuildable
 from fp8_inductor.kernels.writer import Writer, column_mask, indent
+
+log = logging.getLogger("fp8_inductor")
 
 _ROWS = 128
 _DEPTH = 128
@@ -160,9 +164,8 @@ def _redo(
     writer.launch("fp8_redo", body, [writer.choice(8, (ceil_div(program.rows, _ROWS), shares))])
 
 
-def run(program: Program, inputs: Sequence[Any], host: Host) -> list[Any]:
-    specialized = pingpong.takes(program) and host.specializes
-    writer = pingpong.PingPongWriter(program, inputs, host) if specialized else _TileWriter(program, inputs, host, True)
+def _run(writer: _TileWriter | pingpong.PingPongWriter) -> list[Any]:
+    program, inputs, host = writer.program, writer.inputs, writer.host
     height, block = writer.tile
     guards = program.values("guard")
     by_tile = (ceil_div(program.width, block), program.rows)
@@ -203,3 +206,12 @@ def run(program: Program, inputs: Sequence[Any], host: Host) -> list[Any]:
     if guards:
         _redo(program, inputs, host, late, peaks)
     return writer.finish(tensors)
+
+
+def run(program: Program, inputs: Sequence[Any], host: Host) -> list[Any]:
+    if pingpong.takes(program) and host.specializes:
+        try:
+            return _run(pingpong.PingPongWriter(program, inputs, host))
+        except Unbuildable:
+            log.info("A matmul runs without warp specialisation", exc_info=True)
+    return _run(_TileWriter(program, inputs, host, tma=True))

@@ -17,7 +17,7 @@ from torch._inductor.lowering import lowerings, make_fallback
 from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplate, autotune_select_algorithm, realize_inputs
 from torch._inductor.virtualized import V
 
-from fp8_inductor.kernels import device, ops, probe
+from fp8_inductor.kernels import device, ops, probe, specialized
 from fp8_inductor.kernels.program import Choice, Extent, Layout
 
 __all__ = [
@@ -156,4 +156,7 @@ class InductorHost:
         _Launch(kernel, [[*choice.grid, 1, 1][:3] for choice in choices], arguments)
 
     def launch_specialized(self, source: str, arguments: dict[str, Any]) -> None:
+        # Built now, where a failure still has a way out. At run time it comes from Triton's cache.
+        tensors = [held for held in arguments.values() if isinstance(held, ir.TensorBox)]
+        specialized.build(source, tuple((tensor.get_dtype(), _is_aligned(tensor)) for tensor in tensors))
         _SpecializedLaunch(source, arguments)

@@ -69,7 +69,7 @@ def work({shared}, {buffers}GROUP: tl.constexpr):
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize={sizes})
+@gluon.jit
 def fp8_mm({arguments}):
 {head}
     a_ring = tl.allocate_shared_memory(a_tiles.dtype, [{stages}, {tile}, {tile}], a_tiles.layout)
@@ -142,7 +142,8 @@ class PingPongWriter(Writer):
         if not (self.for_columns and value.rows and not value.columns):
             return name
         if name not in self.spread:
-            text = f"tl.convert_layout(tl.reshape({name}, ({TILE},)), tl.SliceLayout(1, PART))[:, None]"
+            each_row = f"tl.broadcast({name}, row)[0]"  # a guard's proven scale may be one number
+            text = f"tl.convert_layout(tl.reshape({each_row}, ({TILE},)), tl.SliceLayout(1, PART))[:, None]"
             self.spread[name] = self.assign(text, self.before)
         return self.spread[name]
 
@@ -238,7 +239,6 @@ class PingPongWriter(Writer):
         buffers = ["".join(f"{name}_buffer{group}, " for name in self.tiles.values()) for group in ("", 0, 1)]
         source = _SOURCE.format(
             arguments=", ".join(self.arguments),
-            sizes=[name for name in self.arguments if name.startswith("size")],
             shared=", ".join([*self.arguments, *self.tiles.values(), *rings]),
             buffers=buffers[0],
             first_buffers=buffers[1],

@@ -16,7 +16,7 @@ TRITON_TYPES = {
 }
 FP8 = (twins.E4M3, twins.E5M2)
 
-# Written as selects: Triton 3.8 is reported to miscompile a NaN-propagating maximum beside a transposed FP8 store.
+# NaN propagates, as in ATen.
 _MAXIMUM = "tl.where(({0} > {1}) | ({0} != {0}), {0}, {1})"
 _MINIMUM = "tl.where(({0} < {1}) | ({0} != {0}), {0}, {1})"
 

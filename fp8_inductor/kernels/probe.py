@@ -8,28 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 from fp8_inductor.kernels import epilogue, specialized, twins
 from fp8_inductor.kernels.eager import EagerHost
-from fp8_inductor.kernels.pointwise import TRITON_TYPES
 from fp8_inductor.kernels.program import Output, Program, Source, Value, apply
 
 log = logging.getLogger("fp8_inductor")
 
 # Ragged, with several tiles for each group of warps and more steps than stages.
 _ROWS, _WIDTH, _DEPTH = 4000, 2192, 912
-
-
-def compile_for_hopper(source: str, dtypes: dict[str, torch.dtype | None]) -> object:
-    """Needs no GPU. `dtypes` has each argument's, and None for a size."""
-    from triton.experimental.gluon._runtime import GluonASTSource
-
-    names = {dtype: getattr(triton.language, name.removeprefix("tl.")).name for dtype, name in TRITON_TYPES.items()}
-    signature = {name: "*" + names.get(dtype, "i32") if dtype else "i32" for name, dtype in dtypes.items()}
-    aligned = {(i,): [["tt.divisibility", 16]] for i, dtype in enumerate(dtypes.values()) if dtype}
-    program = GluonASTSource(specialized.jit(source), signature, {}, aligned)
-    return triton.compile(program, GPUTarget("cuda", 90, 32), specialized.OPTIONS)
 
 
 def _attempt(where: torch.device) -> None:
@@ -44,9 +31,7 @@ def _attempt(where: torch.device) -> None:
     (result,) = epilogue.run(program, [a.to(twins.E4M3), b.to(twins.E4M3), c], host)
     if where.type == "meta":
         source, tensors, _ = host.launches[0].args
-        compile_for_hopper(
-            source, dict(zip(specialized.jit(source).arg_names, (t.dtype for t in tensors), strict=True))
-        )
+        specialized.build(source, tuple((tensor.dtype, True) for tensor in tensors))
         return
     with torch.cuda.device(where):
         host()

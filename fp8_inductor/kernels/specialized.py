@@ -6,20 +6,24 @@ Gluon is experimental and changes between Triton's releases, so nothing here run
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
 
 from fp8_inductor.kernels import device
+from fp8_inductor.kernels.pointwise import TRITON_TYPES
 
 # Three groups of four warps share a multiprocessor's registers at the start. The feeding one then gives most of its up.
-OPTIONS = {"num_warps": 4, "maxnreg": 168}
+_OPTIONS = {"num_warps": 4, "maxnreg": 168}
+_SHARED_MEMORY = 226 << 10
 
 _library = torch.library.Library("fp8_inductor", "FRAGMENT")
 _library.define("launch(str source, Tensor[] tensors, int[] sizes) -> ()")
-_launchers: dict[tuple[Any, ...], Any] = {}
 
 
 @functools.cache
@@ -39,9 +43,40 @@ def _namespace() -> dict[str, Any]:
     return device.NAMESPACE | helpers | own | renamed | {"tl": language}
 
 
+class Unbuildable(Exception):
+    """This Triton cannot make a kernel of the source that fits the card."""
+
+
+def _type_name(dtype: torch.dtype) -> str:
+    if dtype.is_floating_point:
+        return str(getattr(tl, TRITON_TYPES.get(dtype, "tl.float64").removeprefix("tl.")).name)
+    return "i1" if dtype == torch.bool else f"{'i' if dtype.is_signed else 'u'}{8 * dtype.itemsize}"
+
+
 @functools.cache
-def jit(source: str) -> Any:
-    return device.define(source, _namespace())
+def build(source: str, tensors: tuple[tuple[torch.dtype, bool], ...], card: int | None = None) -> Any:
+    """Needs no GPU. The kernel takes `tensors`, each of a dtype and aligned or not, and then its sizes.
+
+    A kernel is loaded on one card, so each `card` gets its own.
+    """
+    try:
+        from triton.experimental.gluon._runtime import GluonASTSource
+
+        kernel = device.define(source, _namespace())
+        types = ["*" + _type_name(dtype) for dtype, _ in tensors]
+        signature = dict(itertools.zip_longest(kernel.arg_names, types, fillvalue="i32"))
+        hints = {(i,): [["tt.divisibility", 16]] for i, (_, aligned) in enumerate(tensors) if aligned}
+        built = triton.compile(GluonASTSource(kernel, signature, {}, hints), GPUTarget("cuda", 90, 32), _OPTIONS)
+    except Exception as error:
+        raise Unbuildable from error
+    if built.metadata.shared > _SHARED_MEMORY:
+        raise Unbuildable(f"it needs {built.metadata.shared} bytes of shared memory")
+    return built
+
+
+@functools.cache
+def _launcher(source: str, tensors: tuple[tuple[torch.dtype, bool], ...], card: int) -> Any:
+    return build(source, tensors, card)[torch.cuda.get_device_properties(card).multi_processor_count, 1, 1]
 
 
 def _scratch(size: int, *_: object) -> torch.Tensor:
@@ -54,13 +89,10 @@ def allow_descriptors() -> None:
 
 
 def launch(source: str, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> None:
-    """Runs one program on each multiprocessor. The kernel takes its tensors first."""
+    """Runs one program on each multiprocessor."""
     allow_descriptors()
-    key = (source, tensors[0].device, *((t.dtype, t.data_ptr() % 16) for t in tensors), *(n >> 31 for n in sizes))
-    if key not in _launchers:
-        grid = (torch.cuda.get_device_properties(tensors[0].device).multi_processor_count, 1, 1)
-        _launchers[key] = jit(source).warmup(*tensors, *sizes, grid=grid, **OPTIONS)[grid]
-    _launchers[key](*tensors, *sizes)
+    kinds = tuple((tensor.dtype, tensor.data_ptr() % 16 == 0) for tensor in tensors)
+    _launcher(source, kinds, tensors[0].get_device())(*tensors, *sizes)
 
 
 _library.impl("launch", launch, "CUDA")

@@ -1,4 +1,4 @@
-"""Kernels that work tile by tile, for casts whose scale is known already. They can store either layout, or both."""
+"""Kernels that work tile by tile, for casts whose scale is known already. They can store either layout."""
 
 from __future__ import annotations
 

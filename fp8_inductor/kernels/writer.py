@@ -209,7 +209,7 @@ class Writer:
             "full": (f" + row * {self.program.width} + {self.column}", "row_ok & column_ok"),
             "row": (" + row", "row_ok"),
             "column": (f" + {self.column}", f"column_ok & ({self.holds_first_row})"),
-            "scalar": (" + tl.zeros((1, 1), tl.int32)", "tl.program_id(0) == 0"),
+            "scalar": ("", "tl.program_id(0) == 0"),
         }[output.kind]
         pointer = self.pointer(output.value, pointer)
         return f"tl.store({pointer}{offset}, {self.converted(output)}, {mask}{f' & ({only})' if only else ''})"

@@ -204,12 +204,22 @@ def result_of(stored: fx.Node, frame: Frame) -> fx.Node:
     return users[0] if frame.is_column_sum(stored) and len(users) == 1 and _narrows(users[0]) else stored
 
 
+def _stores_both_layouts(region: Region) -> bool:
+    """The ptxas of CUDA 12 corrupts the transposed copy of FP8 values that the same kernel also stores by rows."""
+    for node in region.members:
+        turned = node.target is ops.transpose
+        while turned and (node := first_input(node)) in region.members and value(node).dtype in FP8:
+            if node in region.stored:
+                return True
+    return False
+
+
 def _is_sound(region: Region) -> bool:
     """Whether the region's kind of kernel can compute it."""
     members = region.members
     if region.kind == "tiles":
         layouts = {str(value(node).shape) for node in members if node.target is ops.transpose}
-        return len(layouts) <= 1
+        return len(layouts) <= 1 and not _stores_both_layouts(region)
     if region.kind == "rows":
         return True
     matmuls = [node for node in members if node.target is ops.scaled_mm]

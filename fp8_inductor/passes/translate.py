@@ -54,6 +54,31 @@ def _power(x: Value, exponent: float) -> Value:
     return result if exponent > 0 else apply("reciprocal", [result])
 
 
+def _split_off_number(x: Value, op: str) -> tuple[Value, float | None]:
+    if x.op == op and x.args[1].op == "constant":
+        return x.args[0], x.args[1].detail
+    return x, None
+
+
+def _tanh_by_sigmoid(x: Value) -> Value:
+    """For GELU, whose tail is 1 + tanh(x): the hardware's own tanh is good to 11 bits, and that would keep none."""
+    core, factor = _split_off_number(x, "mul")
+    sigmoid = apply("sigmoid", [apply("mul", [core, constant(2 * (1 if factor is None else factor))])])
+    return apply("add", [apply("mul", [sigmoid, constant(2)]), constant(-1)])
+
+
+def _folded(op: str, a: Value, b: Value) -> Value:
+    """Takes back the two steps after `_tanh_by_sigmoid`'s sigmoid, where GELU's own 1 and 0.5 undo them."""
+    (left, first), (right, second) = _split_off_number(a, op), _split_off_number(b, op)
+    if op == "add" and first == -1 and b.op == "constant" and b.detail == 1:
+        doubled, factor = _split_off_number(left, "mul")
+        if doubled.op == "sigmoid" and factor == 2:
+            return left
+    if op == "mul" and first == 0.5 and second == 2 and right.op == "sigmoid":
+        return apply("mul", [left, right])
+    return apply(op, [a, b])
+
+
 def _is_half(x: Value) -> bool:
     return _is_half(x.args[0]) if x.op == "copy" else x.op in ("load", "round") and x.dtype in _HALF
 
@@ -150,6 +175,10 @@ class _Translation:
         operands = [self.operand(arg, node) for arg in args]
         if dtype == torch.bool:
             operands = [self.as_compared(operand, node) for operand in operands]
+        if op_name(node) == "tanh" and any(op_name(user) == "add" and 1 in user.args[1:] for user in node.users):
+            return _tanh_by_sigmoid(*operands)
+        if op_name(node) in ("add", "mul") and dtype != torch.bool:
+            return _folded(op_name(node), *operands)
         if op_name(node) == "reciprocal":
             return _reciprocal(*operands)
         return _divide(*operands) if op_name(node) == "div" else apply(op_name(node), operands, dtype)

@@ -35,8 +35,7 @@ from torch.utils._pytree import tree_map_only
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from fp8_inductor.kernels import probe
-from fp8_inductor.kernels.inductor import InductorHost
+from fp8_inductor.kernels import probe, specialized
 from tests.support.running import Run, graphs_run_by
 
 SM90 = GPUTarget("cuda", 90, 32)
@@ -143,15 +142,13 @@ def main(names):
     from tests.support.programs import PROGRAMS
 
     pretend_hopper()
-    launch = InductorHost.launch_specialized
+    assert probe.specializes(torch.device("cpu")) and probe.specializes(CUDA)
     for name in names:
         case = PROGRAMS[name]
-        with mock.patch.object(InductorHost, "launch_specialized", autospec=True, side_effect=launch) as specialized:
+        with mock.patch.object(specialized, "build", wraps=specialized.build) as gluon:
             codes = generated_code(lambda case=case: case.run(*case.build()))
         kernels = [each for code in codes for pair in tuners(code) for each in build(*pair)]
-        for _, source, arguments in (call.args for call in specialized.call_args_list):
-            dtypes = {name: getattr(held, "dtype", None) for name, held in arguments.items()}
-            kernels.append(needs("fp8_mm", probe.compile_for_hopper(source, dtypes)))
+        kernels += [needs("fp8_mm", specialized.build(*call.args)) for call in gluon.call_args_list]
         calls = [
             call
             for code in codes

@@ -65,6 +65,12 @@ def sigmoid_linear():
     return nn.Sequential(nn.Sigmoid(), linear(144, 80)), [tokens(150, 144)]
 
 
+def squashed():
+    """Epilogues with a constant bound, and with a tanh that is kept."""
+    layers = (linear(48, 144), nn.Sigmoid(), linear(144, 80), nn.Tanh(), linear(80, 48), nn.Tanh())
+    return nn.Sequential(*layers), [tokens(200, 48)]
+
+
 def loose_bound():
     """Every third row ends far below zero, where GELU is tiny beside its bound."""
     model = Lambda(lambda m, x: m.down(F.gelu(m.up(x))), up=linear(64, 144), down=linear(144, 64, False))
@@ -144,6 +150,7 @@ PROGRAMS = {
     "swiglu_block_exact": Case(swiglu_block, options={"fp8.scaling": "rowwise", "fp8.pow2_scales": False}),
     "gelu_block_bfloat16": Case(lambda: in_bfloat16(gelu_block), _FUSED, _AS_EAGER_ROUNDS),
     "sigmoid_linear_bfloat16": Case(lambda: in_bfloat16(sigmoid_linear), ("fp8_mm",), _AS_EAGER_ROUNDS),
+    "squashed": Case(squashed, _FUSED),
     "loose_bound": Case(loose_bound, _FUSED),
     "adaptive_norm": Case(adaptive_norm),
     "adaptive_norm_dynamic": Case(adaptive_norm, dynamic=True),
