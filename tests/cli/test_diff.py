@@ -71,7 +71,8 @@ def test_side_by_side_puts_a_node_beside_its_replacement(cli):
 
 @pytest.mark.internals
 def test_code_and_the_fuse_pass(cli):
-    data = json.loads(cli("diff", ":wide", "--train", "--target", "h100", "--code", "--pass", "fuse", "--json").stdout)
+    words = ("--train", "--target", "h100", "--set", "fp8.force=true", "--code", "--pass", "fuse", "--json")
+    data = json.loads(cli("diff", ":wide", *words).stdout)
     assert {change["stage"] for change in data["changes"]} == {"fuse"}
     names = {ast.parse(kernel["source"]).body[0].name for kernel in data["kernels"]}
     assert {"fp8_rows", "fp8_mm"} <= names

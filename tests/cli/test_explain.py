@@ -28,6 +28,7 @@ def test_a_row_has_sizes_scales_kernel_bytes_and_an_estimate():
     with torch.device("meta"):
         model, args = models.wide()
     options = {"fp8.target": "h100", "fp8.gemm_backend": "triton", "fp8.swizzle": 32, "fp8.recompute": False}
+    options["fp8.force"] = True  # or the cost rule would take no proof at these sizes
     report = fp8_inductor.explain(model, args, options=options, train=True)
     header, up, down = str(report).splitlines()[:3]
     assert "est. gain" in header and "estimate" in str(report)

@@ -53,12 +53,19 @@ def _call_interpreted(self, *args, **kwargs):
 @contextlib.contextmanager
 def _faithful_interpreter():
     builder, patch_tensor = interpreter.InterpreterBuilder, interpreter._patch_lang_tensor
+    own_splat = builder.create_splat
 
     def patch_with_index(tensor, scope):
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", _index)  # its own fails on numpy 2.4
 
+    def splat(self, kind, scalar):
+        # A comparison of scalars keeps its operands' type there, which Triton 3.9 then refuses as a mask.
+        is_flag = scalar.data.dtype == np.bool_
+        return own_splat(self, kind, interpreter.TensorHandle(scalar.data, tl.int1) if is_flag else scalar)
+
     with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(builder, "create_splat", splat))
         for name in ("create_fp_to_fp", "create_fp_ext", "create_fp_trunc"):
             stack.enter_context(mock.patch.object(builder, name, _convert))
         stack.enter_context(mock.patch.object(builder, "create_dot", _dot))

@@ -103,8 +103,8 @@ def wide_norm(width=33008):
     return nn.Sequential(linear(16, width), nn.LayerNorm(width), linear(width, 16)), [tokens(3, 16)]
 
 
-def conv1d():
-    return Lambda(lambda m, x: torch.addmm(m.b, x, m.w), w=torch.randn(48, 80), b=torch.randn(80)), [tokens(37, 48)]
+def conv1d(count=37):
+    return Lambda(lambda m, x: torch.addmm(m.b, x, m.w), w=torch.randn(48, 80), b=torch.randn(80)), [tokens(count, 48)]
 
 
 def few_tokens(count=5, stored=False):
@@ -157,7 +157,7 @@ PROGRAMS = {
     "masked_softmax": Case(masked_softmax),
     "wide_norm": Case(wide_norm),
     "template": Case(gelu_block, options={"fp8.scaling": "rowwise", "fp8.gemm_backend": "triton"}),
-    "template_dynamic": Case(conv1d, options={"fp8.gemm_backend": "triton"}, dynamic=True),
+    "template_dynamic": Case(lambda: conv1d(137), options={"fp8.gemm_backend": "triton"}, dynamic=True),
     "library": Case(conv1d, options={"fp8.gemm_backend": "library"}),
     "experts_library": Case(experts, options={"fp8.gemm_backend": "library"}),
     "inductor_kernels": Case(conv1d, (), {"fp8.kernels": "inductor"}),
