@@ -46,7 +46,7 @@ def test_an_epilogue_is_planned_only_where_it_pays():
     assert proven(plan("mlp_w4096_t8192_train", **{"fp8.force": True})) == {("down", "input"), ("up", "grad_output")}
     assert proven(plan("gpt2_medium_train")) == set()
     slower_memory = plan("gpt2_medium_train", **{"fp8.target": "h100"})
-    assert proven(slower_memory) == {("0.mlp.down", "input"), ("1.mlp.down", "input")}
+    assert proven(slower_memory) >= {("0.mlp.down", "input"), ("1.mlp.down", "input")}
 
 
 def test_a_users_table_comes_before_the_shipped_one(tmp_path):

@@ -55,7 +55,9 @@ class _RowWriter(Writer):
 
     def pointer(self, value: Value, name: str) -> str:
         # Left as one row, a vector gets a layout of its own, and Triton may then do the whole kernel's work in that.
-        return name + (" + tl.zeros((ROWS, 1), tl.int32)" if value.columns and not value.rows else "")
+        # Beside column sums it measures faster left alone.
+        sums = any(output.kind == "column_sum" for output in self.program.outputs)
+        return name + (" + tl.zeros((ROWS, 1), tl.int32)" if value.columns and not value.rows and not sums else "")
 
     def each_chunk(self) -> Iterator[None]:
         outer = self.column, self.span

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fp8_inductor.backend import check_devices
 from fp8_inductor.diff.watch import History, Watcher
@@ -117,7 +118,10 @@ def _attention_as_on_a_gpu(
     is_causal: bool = False,
     **rest: Any,
 ) -> Tensor:
-    """With dropout or a learnt mask, the CPU spells attention out as matmuls that a GPU never runs."""
+    """Each device spells attention out as matmuls in cases of its own: the CPU with dropout or a learnt mask."""
+    if attn_mask is not None and attn_mask.stride(-1) != 1:  # No fused kernel of a GPU takes such a mask.
+        with sdpa_kernel(SDPBackend.MATH):
+            return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **rest)
     learnt = attn_mask is not None and attn_mask.requires_grad
     if not (dropout_p or learnt) or not query.is_cpu or query.dim() != 4 or (learnt and query.size(1) != key.size(1)):
         return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **rest)

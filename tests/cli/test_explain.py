@@ -129,3 +129,15 @@ def test_attention_is_fused_as_on_the_target(cause):
 def test_bad_arguments(tool, arguments, error, message):
     with pytest.raises(error, match=message):
         getattr(fp8_inductor, tool)(**{"model": models.Block(), "args": models.tokens(), **arguments})
+
+
+@pytest.mark.parametrize(("strided", "products"), [(False, 0), (True, 2)])
+def test_attention_is_spelt_out_where_a_gpu_has_no_kernel_for_its_mask(strided, products):
+    class Attention(nn.Module):
+        def forward(self, q, keep):
+            mask = keep.expand(2, 1, 24, 24)
+            return nn.functional.scaled_dot_product_attention(q, q + 1, q + 2, mask if strided else mask.contiguous())
+
+    args = (torch.randn(2, 4, 24, 32, dtype=torch.bfloat16), torch.ones(24, 1, dtype=torch.bool))
+    report = fp8_inductor.explain(Attention(), args, options={"fp8.target": "h200"})
+    assert len(report.to_dict()["matmuls"]) == products

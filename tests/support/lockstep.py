@@ -8,7 +8,7 @@ import copy
 import sympy
 import torch
 
-from fp8_inductor.kernels import probe, twins
+from fp8_inductor.kernels import ops, probe, twins
 from fp8_inductor.kernels.eager import EagerHost
 from fp8_inductor.kernels.targets import TARGETS
 from fp8_inductor.kernels.tuning import Picker
@@ -50,6 +50,7 @@ class _Lockstep(Run):
     def __init__(self, module, graphs, want, host):
         super().__init__(module, graphs.ran)
         self.want, self.errors, self.host = want, graphs.errors, host
+        self.ours = {}  # the results of the latest launch
 
     def run_node(self, node):
         result = super().run_node(node)
@@ -59,11 +60,16 @@ class _Lockstep(Run):
             return result
         want = self.want[node.meta["twin"]]
         assert (result.shape, result.dtype) == (want.shape, want.dtype)
-        self.errors.append((error(result.float(), want.float()) if want.float().any() else result.float().norm(), node))
+        self.ours[node.meta["twin"]], got = result, result.float()
+        if (scale := node.meta.get("scale")) in self.ours:
+            # A maximum's last bit can double a power-of-2 scale. The bytes then halve, and mean the same.
+            got = got * (self.ours[scale] / self.want[scale])
+        self.errors.append((error(got, want.float()) if want.float().any() else got.norm(), node))
         return want
 
     def call_function(self, target, args, kwargs):
         if hasattr(target, "kernel"):
+            self.ours = {}
             return target.kernel([arg.contiguous() if arg.itemsize == 1 else arg for arg in args], self.host)
         return twins.scaled_mm(*args) if target.__name__ == "fp8_mm" else super().call_function(target, args, kwargs)
 
@@ -77,6 +83,7 @@ def through_kernels(device="cpu", picker=None, own_kernels=True):
         plain = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
         for position, node in enumerate(module.graph.nodes):
             node.meta["twin"] = position
+            node.meta["scale"] = node.args[1].meta["twin"] if node.target is ops.cast else None
         fuse(module.graph, lambda _: TARGETS["h200"], picker or Picker(), own_kernels)
         module.graph.lint()
 

@@ -75,10 +75,9 @@ def loose_bound():
     """Every third row ends far below zero, where GELU is tiny beside its bound."""
     model = Lambda(lambda m, x: m.down(F.gelu(m.up(x))), up=linear(64, 144), down=linear(144, 64, False))
     with torch.no_grad():
-        model.up.weight[:, 0] = 1
-    x = torch.randn(200, 64)
-    x[::3] *= 0.1
-    x[::3, 0] = -3.5
+        model.up.bias.fill_(-3.5)
+    x = 6 * torch.randn(200, 64)
+    x[::3] *= 0.03
     return model, [x.requires_grad_()]
 
 
