@@ -4,6 +4,7 @@ import copy
 import logging
 import pickle
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -179,7 +180,7 @@ def test_reading_and_freezing_are_not_writes():
     assert torch.equal(target.mul_(2), layer.weight.clone().mul_(2))
 
 
-def test_exclusions_go_by_structure_and_give_reasons(caplog):
+def test_exclusions_go_by_structure_and_give_reasons():
     model = nn.ModuleDict(
         {
             "embed": nn.Embedding(256, 64),
@@ -198,10 +199,10 @@ def test_exclusions_go_by_structure_and_give_reasons(caplog):
     model.tied[1].weight = model.tied[0].weight
     model.swiglu["again"] = model.swiglu.down
     model.wide.float()
-    with caplog.at_level(logging.INFO, "fp8_inductor.stored"):
+    with mock.patch.object(logging.getLogger("fp8_inductor.stored"), "info") as info:
         quantize_weights(model)
     assert stored_names(model) == ["swiglu.gate", "swiglu.down", "moe.experts.0"]
-    reasons = dict(record.args for record in caplog.records)
+    reasons = dict(call.args[1:] for call in info.call_args_list)
     expected = {"moe.gate": "router", "pair.0": "adapter", "pair.1": "adapter", "lora_A": "adapter", "odd": "16"}
     expected |= {"tied.0": "tied", "tied.1": "tied", "normed": "not a plain", "wide": "fp32", "output": "head"}
     assert reasons.keys() == expected.keys()
