@@ -130,8 +130,8 @@ def _operand(decision: Decision, matmul: Matmul, name: str) -> OperandRecord:
 
 
 def _kept_bytes(decision: Decision) -> int:
-    tokens, _, inputs = (hint(size) or 0 for size in decision.linear.sizes)
-    tokens *= hint(decision.linear.batch) or 0 if decision.linear.is_batched else 1
+    tokens, _, inputs = (hint(size) for size in decision.linear.sizes)
+    tokens *= hint(decision.linear.batch) if decision.linear.is_batched else 1
     if "recompute" in decision.linear.node.meta:
         return 0
     if not decision.converts("wgrad"):
@@ -146,7 +146,7 @@ def _describe(decision: Decision, matmul: Matmul, picker: Picker, writes_fp8: bo
     sizes = {"forward": (m, n, k), "dgrad": (m, k, n), "wgrad": (n, k, m)}[matmul.role]
     batch = linear.batch if linear.is_batched else 1
     record = MatmulRecord(linear.module, matmul.role, [_size(size) for size in sizes], not reason, reason)
-    record.batch, record.flops = _size(batch), hint(2 * batch * m * n * k) or 0
+    record.batch, record.flops = _size(batch), hint(2 * batch * m * n * k)
     record.source, record.node = source_line(linear.node), matmul.node.name
     record.estimated_gain = decision.gain and round(decision.gain, 2)
     record.kept_bytes = _kept_bytes(decision) if matmul.role == "wgrad" else None
@@ -154,7 +154,7 @@ def _describe(decision: Decision, matmul: Matmul, picker: Picker, writes_fp8: bo
         return record
     record.operands = [_operand(decision, matmul, name) for name in _OPERANDS[matmul.role]]
     record.fast_accum = decision.fast[matmul.role]
-    rows, columns, inner = (hint(size) or 0 for size in sizes)
+    rows, columns, inner = (hint(size) for size in sizes)
     example = (columns, rows, inner) if matmul.swapped else (rows, columns, inner)
     record.kernel_shape = list(example)
     if decision.target is None:
@@ -182,7 +182,7 @@ def describe_left(node: fx.Node, reason: str) -> MatmulRecord:
     left, right = operands(node)
     sizes = (left.rows, right.rows, left.columns)
     role = "dgrad" if is_backward(node) else "forward"
-    flops = hint(2 * value(node).numel() * left.columns) or 0
+    flops = hint(2 * value(node).numel() * left.columns)
     name = module_name(node) or node.name
     return MatmulRecord(
         name, role, [*map(_size, sizes)], False, reason, flops=flops, source=source_line(node), node=node.name
