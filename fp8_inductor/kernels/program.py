@@ -20,11 +20,12 @@ Extent: TypeAlias = int | sympy.Expr
 
 @dataclass(frozen=True)
 class Source:
-    """Where a load reads: all or, in a concatenation, some of the columns."""
+    """Where a load reads: all or, in a concatenation, some of the columns or rows."""
 
     index: int  # among the program's inputs
     leading: tuple[Extent, ...] | None = None  # what the input's leading sizes are broadcast to
     start: int = 0
+    top: int = 0  # its first row, among contiguous matrices that lie one under another
     transposed: bool = False  # an [N, 1] tensor that holds one value per column
 
 

@@ -152,6 +152,12 @@ class Writer:
 
     def load(self, value: Value) -> str:
         first, *rest = value.detail
+        if rest and rest[0].top:
+            starts = [f"{self.input(each.index)} + (row - {each.top}) * {self.program.width}" for each in value.detail]
+            text = starts[0]
+            for source, start in zip(rest, starts[1:], strict=True):
+                text = f"tl.where(row < {source.top}, {text}, {start})"
+            return f"tl.load({text} + {self.column}, row_ok & column_ok)"
         for source in value.detail if self.span and rest else ():
             piece = range(source.start, source.start + self.layouts[source.index].sizes[-1])
             if self.span and self.span[0] in piece and self.span[-1] in piece:

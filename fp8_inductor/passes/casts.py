@@ -57,15 +57,7 @@ class Caster:
     def rows(self, build: Builder, matrix: Matrix, scale: Scale, key: Hashable) -> Operand:
         """The matrix in FP8, scaled along its rows. Calls with the same `key` and the same kind of scale share it."""
         # Nothing is shared across a checkpoint's edge, where it would have to be kept.
-        key = (
-            key,
-            scale.dtype,
-            scale.per_row,
-            scale.pow2,
-            scale.source,
-            scale.given,
-            build.anchor.meta.get("ac_graph_id"),
-        )
+        key = (key, scale.kind, build.anchor.meta.get("ac_graph_id"))
         if key not in self._operands:
             stored = matrix if scale.proof else as_stored(build, matrix)
             factor = self._scale(build, stored, scale)

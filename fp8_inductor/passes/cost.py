@@ -19,6 +19,9 @@ _LIBRARY_LEAD = 0.08  # over our matmul with an epilogue
 _PER_ELEMENT = {"forward": (3, 0.5e-12), "dgrad": (5, 1.4e-12)}
 _GUARD_SECONDS = 30e-6  # the small kernels of a proof and of its guard
 _NORM_PASSES = 3  # Inductor's reduction reads FP8 at a third of memory's speed
+_LONGEST_JOINED = 500e-6  # past this, the starts and tails that joining saves are lost in the noise
+_LIBRARY_LEAD_ON_SUMS = 0.02
+_TILE = 128 * 128
 WORTHWHILE = 1.05
 
 
@@ -73,6 +76,17 @@ def epilogue_pays(shape: tuple[int, int, int], role: str, stored: bool, target: 
     # The proof needs the weight's norms. A weight that is not stored yields them as it is cast.
     norms = _NORM_PASSES * n * k / target.bandwidth if stored else 0
     return pass_bytes * m * n / target.bandwidth > lost + norms + _GUARD_SECONDS
+
+
+def joining_pays(works: Sequence[Work], role: str, target: Target) -> bool:
+    """Whether siblings' matmuls in a role should run as one."""
+    seconds = sum(2 * work.tokens * work.outputs * work.inputs for work in works) / (target.bf16_flops * _FP8_SPEEDUP)
+    if role == "forward":
+        return seconds < _LONGEST_JOINED
+    # Each term but one is no longer written and read again. Our kernel needs a tile for most multiprocessors.
+    result = works[0].tokens * works[0].inputs
+    saved = (len(works) - 1) * (_MATMUL_SECONDS + 2 * result * works[0].itemsize / target.bandwidth)
+    return result >= _TILE * 0.75 * target.multiprocessors and saved > _LIBRARY_LEAD_ON_SUMS * seconds
 
 
 # Each estimate is the lesser of those for inference and training: a forward's decisions must not depend on grad mode.

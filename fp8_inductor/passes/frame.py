@@ -32,6 +32,10 @@ def is_statistic(node: fx.Node) -> bool:
     return node.target is operator.getitem and first_input(node).target is aten.var_mean.correction
 
 
+def is_stacking(concatenation: fx.Node) -> bool:
+    return len(shape(concatenation)) == 2 and concatenation.args[1:] in ((), (0,), (-2,))
+
+
 def _reduced(node: fx.Node) -> tuple[set[int], bool]:
     """The dimensions that a reduction takes away, and whether it keeps them as 1s."""
     dims: Any = node.args[1] if len(node.args) > 1 else None
@@ -121,11 +125,16 @@ class Frame:
         return left == [len(sizes) - 1] and value(node).dtype in TRITON_TYPES
 
     def is_concatenation(self, node: fx.Node) -> bool:
-        """Of tensors side by side, which a kernel can read where they lie."""
-        if node.target is not aten.cat.default or not self.is_full(node) or len(node.args) < 2:
+        """Of tensors side by side, or matrices one under another, which a kernel can read where they lie."""
+        if node.target is not aten.cat.default or not self.is_full(node):
             return False
         pieces = node.all_input_nodes
         plain = all(
             value(p).dtype == value(node).dtype and isinstance(shape(p)[-1], int) and shape(p)[-1] > 1 for p in pieces
         )
-        return plain and len(pieces) <= 4 and node.args[1] in (-1, len(shape(node)) - 1)
+        if is_stacking(node):
+            plain = plain and all(
+                isinstance(shape(p)[0], int) and shape(p)[0] and value(p).is_contiguous() for p in pieces
+            )
+        beside = len(node.args) > 1 and node.args[1] in (-1, len(shape(node)) - 1)
+        return plain and len(pieces) <= 4 and (beside or is_stacking(node))

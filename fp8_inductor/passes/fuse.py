@@ -19,12 +19,25 @@ import torch
 from torch import fx
 
 from fp8_inductor.internals import stable_topological_sort
-from fp8_inductor.kernels import align, common, epilogue, matmul, ops, pingpong, probe, rowwise, streaming, tiled
+from fp8_inductor.kernels import (
+    align,
+    common,
+    epilogue,
+    matmul,
+    ops,
+    pingpong,
+    probe,
+    rowwise,
+    streaming,
+    summed,
+    tiled,
+)
 from fp8_inductor.kernels.inductor import InductorHost, as_lowering, dense, in_memory
 from fp8_inductor.kernels.program import Host
 from fp8_inductor.kernels.targets import Target
 from fp8_inductor.kernels.tuning import DEEPEST_EPILOGUE, FEW_TOKENS, Picker, Shape
-from fp8_inductor.passes.builder import fake_mode, value
+from fp8_inductor.passes.builder import RULE, fake_mode, value
+from fp8_inductor.passes.joining import SUM_RULE
 from fp8_inductor.passes.nodes import first_input, hint, shape
 from fp8_inductor.passes.portable import inline
 from fp8_inductor.passes.regions import SEEDS, Grower, Region, result_of
@@ -50,6 +63,8 @@ def _kernel_target(kernel: Kernel, example: Sequence[Any], target: Target, packe
 def _kernel_for(region: Region) -> tuple[Kernel, list[fx.Node], list[int]]:
     program, inputs = translate(region)
     packed = [index for dot in program.values("dot") for index in dot.detail]
+    stacks = [load.detail for load in program.values("load") if load.detail[-1].top]
+    packed += [source.index for sources in stacks for source in sources]
     if region.kind == "tiles":
         turned = [first_input(node) for node in region.stored if node.target is ops.transpose]
         height = extent(shape(turned[0])[-2]) if turned else program.rows
@@ -59,6 +74,12 @@ def _kernel_for(region: Region) -> tuple[Kernel, list[fx.Node], list[int]]:
 
 def _example(matmul: fx.Node) -> Shape:
     return hint(shape(matmul)[-2]), hint(shape(matmul)[-1]), hint(shape(first_input(matmul))[-1])
+
+
+def _terms(node: fx.Node) -> list[fx.Node]:
+    return (
+        [term for each in node.all_input_nodes for term in _terms(each)] if node.meta.get(RULE) == SUM_RULE else [node]
+    )
 
 
 def _is_from_inputs(nodes: Iterable[fx.Node]) -> bool:
@@ -134,6 +155,26 @@ class _Fusion:
                 kernel = functools.partial(streaming.run, tile=tile, dtype=dtype, has_bias=bias is not None)
                 self._launch(kernel, inputs, range(len(inputs)), group)
 
+    def sums(self, additions: Iterable[fx.Node]) -> None:
+        for node in additions:
+            if any(user.meta.get(RULE) == SUM_RULE for user in node.users):
+                continue
+            terms = _terms(node)
+            if self.target.is_hopper and all(term.target is ops.scaled_mm and len(term.users) == 1 for term in terms):
+                rows, columns, _ = _example(terms[0])
+                tile = self.picker.large_tile((rows, columns, sum(_example(term)[2] for term in terms)))
+                inputs = [cast(fx.Node, arg) for term in terms for arg in term.args[:4]]
+                kernel = functools.partial(summed.run, tile=tile, dtype=value(node).dtype)
+                self._launch(kernel, inputs, range(len(inputs)), [node])
+                self._erase_unused(node)
+
+    def _erase_unused(self, node: fx.Node) -> None:
+        sources = node.all_input_nodes
+        if not node.users:
+            self.graph.erase_node(node)
+            for source in sources:
+                self._erase_unused(source)
+
     def common_scales(self, nodes: Iterable[fx.Node]) -> None:
         ready = [n for n in nodes if len(shape(n)) == 2 and _is_from_inputs(n.all_input_nodes)]
         for first in range(0, len(ready), common.MOST_WEIGHTS):
@@ -150,9 +191,16 @@ class _Fusion:
                 if region and pingpong.takes(translate(region)[0]) and probe.specializes(value(node).device):
                     self.replace(region)
 
-    def regions(self, seeds: Iterable[fx.Node]) -> None:
+    def regions(self, seeds: Sequence[fx.Node]) -> None:
         grower = Grower(self.rank, self.is_fusable)
+        # A cast that may ride in a later one's kernel waits for that, and so does what follows from its bytes.
+        waiting = set()
         for seed in seeds:
+            if first_input(seed) in waiting or (
+                any(user.target in SEEDS for user in seed.users) and grower.may_ride(seed)
+            ):
+                waiting.add(seed)
+        for seed in sorted(seeds, key=waiting.__contains__):
             region = grower.grow(seed) if seed.users else None
             if region is not None:
                 self.replace(region)
@@ -184,6 +232,7 @@ def fuse(
 
         if own_kernels:
             fusion = _Fusion(graph, target, picker)
+            fusion.sums([n for n in graph.nodes if n.meta.get(RULE) == SUM_RULE and value(n).device == device])
             fusion.regions(present(*SEEDS))
             fusion.common_scales(present(ops.common_scale))
             fusion.epilogues(present(ops.scaled_mm))

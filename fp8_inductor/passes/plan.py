@@ -6,7 +6,7 @@ The plan is data: the rewrite carries it out and the report prints it. Nothing h
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -17,7 +17,7 @@ from fp8_inductor.kernels.targets import TARGETS, Target, detect
 from fp8_inductor.kernels.tuning import DEEPEST_EPILOGUE, FEW_TOKENS
 from fp8_inductor.names import matches
 from fp8_inductor.options import Options
-from fp8_inductor.passes import cost
+from fp8_inductor.passes import cost, siblings
 from fp8_inductor.passes.bound import Ranges
 from fp8_inductor.passes.builder import value
 from fp8_inductor.passes.exclusions import Exclusions, obstacle
@@ -26,7 +26,7 @@ from fp8_inductor.passes.keep import Keeper
 from fp8_inductor.passes.match import Linear, Matmul
 from fp8_inductor.passes.nodes import hint, identity, is_pointwise, origin, shape
 from fp8_inductor.passes.producers import producer
-from fp8_inductor.passes.scales import Scale, Scales
+from fp8_inductor.passes.scales import Scale, Scales, epilogue_matmuls
 
 _HOST_BOUND = "FP8 would be slower: its extra launches outlast this graph's work, unless CUDA graphs replay them"
 
@@ -40,6 +40,7 @@ class Decision:
     scales: dict[str, Scale] = field(default_factory=dict)  # by operand
     fast: dict[str, bool] = field(default_factory=dict)  # by role: accumulate without promotion
     recipe: list[fx.Node] | None = None  # if backward makes the FP8 input again, the nodes that it runs again
+    together: dict[str, list[Linear]] = field(default_factory=dict)  # by role: the linears that share this matmul
 
     @property
     def converted(self) -> list[Matmul]:
@@ -47,6 +48,13 @@ class Decision:
 
     def converts(self, role: str) -> bool:
         return any(matmul.role == role for matmul in self.converted)
+
+    def writers(self) -> Iterator[tuple[fx.Node, Scale]]:
+        """The matmuls whose epilogues can write this linear's operands in FP8, each with its proven scale."""
+        for matmul in self.converted:
+            name, matrix = ("grad_output", matmul.grad) if matmul.grad else ("input", self.linear.input)
+            if self.scales[name].proof:
+                yield from ((node, self.scales[name]) for node in epilogue_matmuls(matrix.node))
 
 
 def stored_weight(linear: Linear) -> fx.Node | None:
@@ -180,6 +188,34 @@ class Planner:
         stored = stored_weight(decision.linear) is not None
         return options.force or cost.epilogue_pays(sizes, matmul.role, stored, target)
 
+    def _join(self, decisions: Sequence[Decision], role: str, writers: Collection[fx.Node]) -> None:
+        """Notes the siblings whose matmuls in a role run as one."""
+        options, by_node = self._options, {decision.linear.node: decision for decision in decisions}
+        if options.kernels == "inductor" or (
+            role == "dgrad" and (options.gemm_backend == "library" or options.swizzle)
+        ):
+            return
+
+        def kind(linear: Linear) -> Hashable | None:
+            decision = by_node[linear.node]
+            matmul = next((each for each in decision.converted if each.role == role), None)
+            # Few tokens have a kernel that takes siblings as they are.
+            if matmul is None or matmul.node in writers or hint(linear.sizes[0]) <= FEW_TOKENS:
+                return None
+            scales, shared = decision.scales, (identity(linear.input.node), linear.input.transposed)
+            if role == "dgrad":
+                usable = decision.fast[role] and (decision.target is None or decision.target.is_hopper)
+                own = siblings.dgrad_kind(linear, matmul) if usable else None
+                return own and (own, shared)
+            own = siblings.forward_kind(linear, self._weights) if scales["weight"].per_row else None
+            return own and (own, shared, decision.fast[role], scales["weight"], scales["input"].kind)
+
+        for group in siblings.groups([decision.linear for decision in decisions], kind):
+            target = by_node[group[0].node].target
+            if target is None or options.force or cost.joining_pays([*map(self._work, group)], role, target):
+                for linear in group:
+                    by_node[linear.node].together[role] = group
+
     def plan(self, linears: Sequence[Linear]) -> list[Decision]:
         decisions = [self._decide(linear) for linear in linears]
         self._spare_the_host(decisions)
@@ -208,4 +244,7 @@ class Planner:
                 )
             if decision.converts("wgrad") and self._options.recompute:
                 decision.recipe = keeper.recipe(linear.input.node)
+        fused = {node for decision in active for node, _ in decision.writers()}
+        for role in ("forward", "dgrad"):
+            self._join(decisions, role, fused)
         return decisions

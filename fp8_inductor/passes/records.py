@@ -18,7 +18,6 @@ from fp8_inductor.passes.match import Matmul, module_name, operands
 from fp8_inductor.passes.nodes import Size, hint, is_backward
 from fp8_inductor.passes.plan import Decision, stored_weight
 from fp8_inductor.passes.producers import producer
-from fp8_inductor.passes.scales import epilogue_matmuls
 
 _OPERANDS = {"forward": ("input", "weight"), "dgrad": ("grad_output", "weight"), "wgrad": ("grad_output", "input")}
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
@@ -62,6 +61,7 @@ class MatmulRecord:
     kernel: str | None = None
     swizzle: int | None = None
     kernel_shape: list[int] | None = None  # M, N and K at the example's sizes, the way round that the kernel has them
+    joined_with: list[str] = field(default_factory=list)  # the linears whose matmuls run as one with this
     fast_accum: bool | None = None
     kept_bytes: int | None = None  # of the input, for the weight gradient
     estimated_gain: float | None = None
@@ -155,6 +155,10 @@ def _describe(decision: Decision, matmul: Matmul, picker: Picker, writes_fp8: bo
     record.operands = [_operand(decision, matmul, name) for name in _OPERANDS[matmul.role]]
     record.fast_accum = decision.fast[matmul.role]
     rows, columns, inner = (hint(size) for size in sizes)
+    if group := decision.together.get(matmul.role):
+        record.joined_with = [other.module for other in group if other is not linear]
+        outputs = sum(hint(other.sizes[1]) for other in group)
+        columns, inner = (outputs, inner) if matmul.role == "forward" else (columns, outputs)
     example = (columns, rows, inner) if matmul.swapped else (rows, columns, inner)
     record.kernel_shape = list(example)
     if decision.target is None:
@@ -163,17 +167,13 @@ def _describe(decision: Decision, matmul: Matmul, picker: Picker, writes_fp8: bo
         record.kernel = "triton, writes FP8"
     else:
         tile = picker.pick(example, decision.target, fast=record.fast_accum, batched=linear.is_batched)
+        tile = picker.large_tile(example) if group and matmul.role == "dgrad" else tile
         record.kernel, record.swizzle = (str(tile), tile.swizzle) if tile else ("library", None)
     return record
 
 
 def describe(decisions: list[Decision], picker: Picker) -> list[MatmulRecord]:
-    writers = set()
-    for decision in decisions:
-        for matmul in decision.converted:
-            name, matrix = ("grad_output", matmul.grad) if matmul.grad else ("input", decision.linear.input)
-            if decision.scales[name].guarded:
-                writers.update(epilogue_matmuls(matrix.node))
+    writers = {node for decision in decisions for node, scale in decision.writers() if scale.guarded}
     return [_describe(d, matmul, picker, matmul.node in writers) for d in decisions for matmul in d.linear.matmuls]
 
 

@@ -118,6 +118,16 @@ class Grower:
                 return region
             boundary |= circular
 
+    def may_ride(self, seed: fx.Node) -> bool:
+        """Whether a cast under a known scale reads more than it takes to store its bytes and read them again.
+
+        A gated activation that backward computes again does, and its derivative's kernel holds the same inputs.
+        """
+        frame = Frame.of(first_input(seed))
+        if seed.target is not ops.cast or measures(seed) or frame is None or not frame.is_elementwise(seed):
+            return False
+        return len(self._cone("tiles", frame, seed).full_loads) > 1
+
     def _is_companion(self, region: Region, node: fx.Node) -> bool:
         frame = region.frame
         if frame.is_column_sum(node):
@@ -125,7 +135,8 @@ class Grower:
         if node.target is ops.transpose:
             return region.kind == "tiles"
         if node.target in (ops.cast, ops.rescale):
-            return region.kind == "matmul" or measures(node) == (region.kind == "rows")
+            rides = region.kind == "rows" and self.may_ride(node)
+            return region.kind == "matmul" or measures(node) == (region.kind == "rows") or rides
         return region.kind == "rows" and RULE in node.meta and frame.is_row_reduction(node)
 
     def _companions(self, region: Region) -> list[fx.Node]:
@@ -138,7 +149,8 @@ class Grower:
             seen.update(users)
             found += [user for user in users if self._is_companion(region, user)]
             front = [user for user in users if frame.is_full(user) and frame.is_elementwise(user)]
-        return sorted(found, key=self._rank.__getitem__)
+        # Riders come last, when all that the others read is at hand.
+        return sorted(found, key=lambda node: (region.kind == "rows" and self.may_ride(node), self._rank[node]))
 
     def _with_companions(self, region: Region) -> Region:
         for node in self._companions(region):
@@ -146,7 +158,8 @@ class Grower:
                 continue
             grown = self._extended(region, node, set())
             added = len(grown.full_loads) - len(region.full_loads)
-            affordable = added == 0 or (node.target is ops.cast and len(grown.full_loads) <= _MOST_LOADS // 2)
+            may_add = node.target is ops.cast and (region.kind != "rows" or measures(node))
+            affordable = added == 0 or (may_add and len(grown.full_loads) <= _MOST_LOADS // 2)
             if affordable and _is_sound(grown) and not self._circular(grown):
                 region = grown
         # Another user may want a value in a narrower dtype than the kernel computes it in.

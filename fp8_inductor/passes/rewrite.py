@@ -22,9 +22,10 @@ from torch.utils.checkpoint import CheckpointPolicy
 from fp8_inductor.internals import stable_topological_sort
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.twins import ALIGNMENT, E4M3
+from fp8_inductor.passes import joining, siblings
 from fp8_inductor.passes.builder import Builder, value
 from fp8_inductor.passes.casts import Caster, Operand, as_stored, swap
-from fp8_inductor.passes.match import MATMULS, Linear, Matmul, Matrix
+from fp8_inductor.passes.match import Linear, Matmul, Matrix
 from fp8_inductor.passes.nodes import aten, depends_on_data, first_input, identity, is_backward, is_copy, same, shape
 from fp8_inductor.passes.plan import Decision, stored_weight
 
@@ -76,8 +77,10 @@ def _recompute(node: fx.Node) -> None:
 
 
 class _Rewrite:
-    def __init__(self) -> None:
+    def __init__(self, decisions: Sequence[Decision]) -> None:
+        self.converted = {matmul.node: (decision, matmul) for decision in decisions for matmul in decision.converted}
         self.caster = Caster()
+        self.joined_weights: dict[fx.Node, Operand] = {}  # by forward matmul
         self.results: dict[fx.Node, fx.Node] = {}
         self.recipes: list[fx.Node] = []
 
@@ -97,12 +100,35 @@ class _Rewrite:
         if stored := stored_weight(linear):
             data, scale = stored.all_input_nodes
             return self.caster.stored(stored, Operand(build(aten.view.dtype, data, E4M3), scale))
-        operand = self.caster.rows(build, _weight(build, linear), decision.scales["weight"], _key(linear.weight))
+        operand = self.joined_weights.get(linear.node) or self.caster.rows(
+            build, _weight(build, linear), decision.scales["weight"], _key(linear.weight)
+        )
         _keep_scale(operand)
         return operand
 
     def forward(self, decision: Decision, matmul: Matmul) -> None:
-        self.multiply(decision, matmul, self.input(decision, matmul), self.weight(decision, matmul))
+        group = decision.together.get("forward")
+        if not group:
+            self.multiply(decision, matmul, self.input(decision, matmul), self.weight(decision, matmul))
+        elif decision.linear is group[0]:
+            self.joined_forward(decision, matmul, group)
+
+    def joined_forward(self, decision: Decision, matmul: Matmul, group: Sequence[Linear]) -> None:
+        """Each weight has a scale per row, so its bytes are the same in one buffer with the others'."""
+        x, build = self.input(decision, matmul), _builder(matmul, "cast weights together")
+        olds, lengths = [linear.node for linear in group], [linear.sizes[1] for linear in group]
+        weights = joining.stacked(build, [linear.weight.node for linear in group])
+        w = self.caster.rows(build, Matrix(weights), decision.scales["weight"], weights)
+        _keep_scale(w)
+        parts = (joining.split(build, node, 0, lengths) for node in (w.data, w.scale))
+        for linear, data, scale in zip(group, *parts, strict=True):
+            self.joined_weights[linear.node] = self.caster.stored(linear.weight.node, Operand(data, scale))
+        biases = [*filter(None, map(siblings.bias, olds))]
+        bias = joining.stacked(build, biases) if biases else None
+        build, dtype = Builder(matmul.node, "join forward matmuls"), value(matmul.node).dtype
+        result = build(ops.scaled_mm, x.data, x.scale, w.data, w.scale, bias, dtype, decision.fast["forward"])
+        news = joining.results(build, olds, joining.split(build, result, 1, lengths), self.converted)
+        self.results.update(zip(olds, news, strict=True))
 
     def dgrad(self, decision: Decision, matmul: Matmul) -> None:
         assert matmul.grad is not None
@@ -161,7 +187,7 @@ class _Rewrite:
         unswap = matmul.swapped and (padded or (folded and not same(shape(node)[0], 1)))
         if matmul.swapped and not unswap:
             first, second = second, first
-        bias = first_input(node) if MATMULS[node.target] else None
+        bias = siblings.bias(node)
         alpha, beta = node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)
         inside = bias is not None and alpha == beta == 1 and not unswap and len(shape(bias)) == 1
         inside = inside and bias is not None and same(shape(bias)[0], shape(node)[-1])
@@ -188,10 +214,9 @@ def _keep_scale(operand: Operand) -> None:
 
 
 def _insert(graph: fx.Graph, decisions: Sequence[Decision]) -> _Rewrite:
-    work = _Rewrite()
-    pairs = {matmul.node: (decision, matmul) for decision in decisions for matmul in decision.converted}
+    work = _Rewrite(decisions)
     order = {node: position for position, node in enumerate(graph.nodes)}
-    for decision, matmul in (pairs[node] for node in sorted(pairs, key=order.__getitem__)):
+    for decision, matmul in (work.converted[node] for node in sorted(work.converted, key=order.__getitem__)):
         {"forward": work.forward, "dgrad": work.dgrad, "wgrad": work.grad}[matmul.role](decision, matmul)
     # Only neighbours share a transposed input: a far-off user would keep every gradient between them alive.
     wgrads = [(decision, matmul) for decision in decisions for matmul in decision.converted if matmul.role == "wgrad"]
@@ -215,7 +240,12 @@ def rewrite(graph: fx.Graph, decisions: Sequence[Decision]) -> None:
         node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
         _recompute(node)
     for old, new in work.results.items():
+        for view, restrided in (joining.restrided_views(old, new) or {}).items() if old in work.joined_weights else ():
+            view.meta["val"] = restrided
         old.replace_all_uses_with(new)
         graph.erase_node(old)
+    for decision in decisions:
+        if (group := decision.together.get("dgrad")) and decision.linear is group[0]:
+            joining.add_up([work.results[m.node] for linear in group for m in linear.matmuls if m.role == "dgrad"])
     stable_topological_sort(graph)
     graph.eliminate_dead_code(lambda node: node in before and (node.op != "call_function" or node.is_impure()))

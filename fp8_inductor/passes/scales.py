@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import torch
@@ -41,6 +41,11 @@ class Scale:
     @property
     def source(self) -> str:
         return "given" if self.given else "proven" if self.proof else "measured"
+
+    @property
+    def kind(self) -> Hashable:
+        """Equal for scales under which one tensor has the same bytes."""
+        return self.dtype, self.per_row, self.pow2, self.source, self.given
 
     def measured(self) -> Scale:
         """For a tensor that the bound does not describe."""

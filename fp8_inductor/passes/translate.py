@@ -16,7 +16,7 @@ from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.pointwise import FP8
 from fp8_inductor.kernels.program import Extent, Output, Program, Source, Value, apply, constant
 from fp8_inductor.passes.builder import value
-from fp8_inductor.passes.frame import CONSTANTS, COPIES, VIEWS, is_statistic, op_name
+from fp8_inductor.passes.frame import CONSTANTS, COPIES, VIEWS, is_stacking, is_statistic, op_name
 from fp8_inductor.passes.nodes import Size, aten, first_input, hint, same, shape
 from fp8_inductor.passes.regions import Region, measures, result_of
 
@@ -137,8 +137,9 @@ class _Translation:
         sources, start = [], 0
         for piece in node.args[0]:  # type: ignore[union-attr]
             assert isinstance(piece, fx.Node)
-            sources.append(Source(self.index(piece), start=start))
-            start += shape(piece)[-1]
+            index, is_stack = self.index(piece), is_stacking(node)
+            sources.append(Source(index, top=start) if is_stack else Source(index, start=start))
+            start += shape(piece)[0 if is_stack else -1]
         return Value("load", (), value(node).dtype, True, True, tuple(sources))
 
     def compute(self, node: fx.Node) -> Value:

@@ -39,6 +39,10 @@ class LinearRow:
     source: str
 
 
+def _kernel(row: MatmulRecord) -> str:
+    return f"{row.kernel}" + (f" swizzle {row.swizzle}" if row.swizzle else "") + " (joined)" * bool(row.joined_with)
+
+
 def _gather(graph: int, rows: Sequence[MatmulRecord]) -> LinearRow:
     first = rows[0]
     operands: dict[str, OperandRecord] = {}
@@ -51,7 +55,7 @@ def _gather(graph: int, rows: Sequence[MatmulRecord]) -> LinearRow:
         batch=first.batch,
         fp8=all(row.fp8 for row in rows),
         reasons={row.role: row.reason for row in rows},
-        kernels={r.role: r.kernel + (f" swizzle {r.swizzle}" if r.swizzle else "") for r in rows if r.kernel},
+        kernels={row.role: _kernel(row) for row in rows if row.kernel},
         operands=list(operands.values()),
         kept_bytes=next((row.kept_bytes for row in rows if row.kept_bytes is not None), None),
         estimated_gain=first.estimated_gain,
@@ -113,7 +117,7 @@ class Explanation(Report):
         if not self._linears and seen.complete:
             found = "Its graphs hold no matmul" if seen.records else "torch.compile found no graph in it"
             notes.append(f"The model has nothing to convert. {found}.")
-        if any("emulated" in row.kernels.values() for row in self._linears):
+        if any(row.kernel == "emulated" for record in seen.records for row in record.matmuls):
             notes.append(_NO_TARGET)
         super().__init__(seen.records, notes)
 

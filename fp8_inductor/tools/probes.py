@@ -93,6 +93,7 @@ class Probed(Pipeline):
     def apply(self, graph: fx.Graph, decisions: list[Decision]) -> None:
         holders = []
         for decision in decisions:
+            decision.together.clear()  # Each matmul is compared on its own. Joined, its operands are the same bytes.
             for matmul in sorted(decision.converted, key=lambda matmul: matmul.role == "wgrad"):
                 node = matmul.node
                 with graph.inserting_after(node):

@@ -56,6 +56,18 @@ def swiglu_block(width=64, hidden=176, shape=(3, 50)):
     return Lambda(forward, norm=nn.RMSNorm(width), **parts), [tokens(*shape, width)]
 
 
+def attention_block(width=64, shape=(2, 75), bias=True):
+    """Siblings of unequal widths, of which backward keeps one."""
+
+    def forward(m, x):
+        h = m.norm(x)
+        q, k, v = m.q(h), m.k(h), m.v(h)
+        return x + m.out(torch.cat([(q + 1).tanh(), k.sigmoid() * v], -1))
+
+    parts = {"q": linear(width, 144, bias), "k": linear(width, 48, bias), "v": linear(width, 48, bias)}
+    return Lambda(forward, norm=nn.RMSNorm(width), **parts, out=linear(192, width)), [tokens(*shape, width)]
+
+
 def in_bfloat16(build, *arguments):
     model, inputs = build(*arguments)
     return model.bfloat16(), [x.detach().bfloat16().requires_grad_() for x in inputs]
@@ -136,6 +148,7 @@ class Case:
 
 
 _FUSED = ("fp8_rows", "fp8_mm", "fp8_redo")
+_SUMMED = ("fp8_rows", "fp8_tiles", "fp8_mm_sum")
 _AS_EAGER_ROUNDS = {"emulate_precision_casts": True}
 PROGRAMS = {
     "gelu_block": Case(gelu_block, _FUSED),
@@ -143,7 +156,12 @@ PROGRAMS = {
     "gelu_block_proven": Case(gelu_block, ("fp8_mm",), {"fp8.scaling": "proven"}),
     "gelu_block_tensorwise": Case(gelu_block, ("fp8_tiles",), {"fp8.scaling": "tensorwise", "fp8.grad_dtype": "e5m2"}),
     "gelu_block_dynamic": Case(gelu_block, _FUSED, dynamic=True),
-    "swiglu_block": Case(swiglu_block),
+    "swiglu_block": Case(swiglu_block, _SUMMED),
+    "siblings": Case(attention_block, _SUMMED),
+    "siblings_dynamic": Case(lambda: in_bfloat16(attention_block), _SUMMED, _AS_EAGER_ROUNDS, dynamic=True),
+    "siblings_tensorwise": Case(
+        attention_block, ("fp8_mm_sum",), {"fp8.scaling": "tensorwise", "fp8.grad_dtype": "e5m2"}
+    ),
     "swiglu_block_proven": Case(swiglu_block, ("fp8_mm",), {"fp8.scaling": "proven"}),
     "chunked_rows": Case(lambda: gelu_block(384, (2, 9)), options={"fp8.scaling": "rowwise"}),
     "swiglu_block_exact": Case(swiglu_block, options={"fp8.scaling": "rowwise", "fp8.pow2_scales": False}),
