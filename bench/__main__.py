@@ -57,7 +57,8 @@ def make_parser() -> argparse.ArgumentParser:
     add("--live", type=positive, default=24, help="processes alive at a time; lower it if memory runs out (24)")
     add("--timeout", type=positive, default=3600, help="seconds until compiling stops and what is ready is timed")
     add("--rounds", type=positive, default=3, help="rounds of timing (3)")
-    add("--round-seconds", type=float, default=0.25, help="a round's length, within 10 to 50 steps (0.25)")
+    add("--round-seconds", type=float, default=0.25, help="a round's length, within 10 to 500 steps (0.25)")
+    add("--no-profile", action="store_true", help="time whole steps only, and not their kernels")
     add("--keep", type=Path, metavar="DIR", help="keep the compile caches, which hold the generated code, under DIR")
     add("--device", choices=["cuda", "cpu"], default="cuda")
     add("--tiny", action="store_true", help="shrink every workload, to check the benchmark itself")
@@ -128,7 +129,15 @@ def main(arguments: list[str]) -> int:
     with tempfile.TemporaryDirectory(prefix="fp8_bench.", ignore_cleanup_errors=True) as temporary:
         scratch = Path(args.keep or temporary).resolve()
         settings = Settings(
-            args.device, args.tiny, scratch, args.jobs, args.live, args.rounds, args.round_seconds, deadline
+            args.device,
+            args.tiny,
+            scratch,
+            args.jobs,
+            args.live,
+            args.rounds,
+            args.round_seconds,
+            deadline,
+            not args.no_profile,
         )
         try:
             race(rows, contenders, settings, save=lambda: results.write(args.out, run, rows))

@@ -118,12 +118,13 @@ class Backbone(nn.Module):
         from transformers import AutoConfig, AutoModel
 
         self.input_name = input_name
+        self.register_buffer("mask", None, persistent=False)
         self.model = AutoModel.from_config(
             AutoConfig.for_model(model_type, num_hidden_layers=2, **config), **model_kwargs
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.model(**{self.input_name: x}).last_hidden_state
+        return self.model(**{self.input_name: x}, attention_mask=self.mask).last_hidden_state
 
 
 def language_backbone(model_type: str, **config: Any) -> nn.Module:
@@ -152,7 +153,13 @@ def hf_gpt2(width: int) -> nn.Module:
     return language_backbone("gpt2", n_embd=width, n_head=width // 64, **no_dropout)
 
 
-def hf_vit(width: int, image_size: int) -> nn.Module:
-    """ViT-L/16 at width 1024."""
+def hf_vit(width: int, image_size: int, masked_batch: int = 0) -> nn.Module:
+    """ViT-L/16 at width 1024.
+
+    Compiled with no mask, transformers makes one that no fused attention takes. A mask of ones avoids that.
+    """
     sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": width // 64}
-    return Backbone("vit", "pixel_values", {"add_pooling_layer": False}, image_size=image_size, **sizes)
+    model = Backbone("vit", "pixel_values", {"add_pooling_layer": False}, image_size=image_size, **sizes)
+    if masked_batch:
+        model.mask = torch.ones(masked_batch, (image_size // 16) ** 2 + 1, dtype=torch.bool)
+    return model

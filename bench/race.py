@@ -175,6 +175,8 @@ def measure_wave(workers: list[Worker], settings: Settings, save: Callable[[], N
                 finish([worker], patience_s, "it hung while being timed")
         save()
     log("timed")
+    if not settings.profile:
+        return
     for worker in workers:
         if worker.ready():
             worker.ask("profile", worker.ready())

@@ -19,7 +19,7 @@ KINDS = ("matmul", "attention", "fp8_overhead", "other")
 PROFILED_STEPS = 10
 COOLING_S = 0.3  # Or a contender's kernels run at the clock that the one before it left behind.
 TOP_KERNELS = 40
-FEWEST_STEPS, MOST_STEPS = 10, 50
+FEWEST_STEPS, MOST_STEPS = 10, 500
 
 
 def kind_of(kernel: str) -> str:

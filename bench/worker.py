@@ -37,6 +37,7 @@ class Settings:
     round_s: float
     deadline: float
     """The `time.time()` at which compiling stops."""
+    profile: bool = True
 
 
 class OutOfTime(BaseException):

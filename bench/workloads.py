@@ -55,9 +55,9 @@ def dit(shape: Shape) -> nn.Module:
     return nn.Sequential(*(models.GeluBlock(shape[-1], head_dim=128, causal=False) for _ in range(2)))
 
 
-def vit(shape: Shape) -> nn.Module:
+def vit(shape: Shape, masked: bool = False) -> nn.Module:
     image_size = shape[-1]
-    return models.hf_vit(1024 if image_size >= 224 else 64, image_size)
+    return models.hf_vit(1024 if image_size >= 224 else 64, image_size, shape[0] if masked else 0)
 
 
 BLOCKS = {
@@ -81,6 +81,7 @@ TRANSFORMERS = {
         "qwen2": Workload(lambda shape: models.hf_qwen2(shape[-1]), (4, 2048, 3584), train),
         "gpt2": Workload(lambda shape: models.hf_gpt2(shape[-1]), (32, 1024, 1024), train),
         "vit": Workload(vit, (128, 3, 224, 224), train, images=True),
+        "vit_masked": Workload(lambda shape: vit(shape, masked=True), (128, 3, 224, 224), train, images=True),
     }.items()
 }
 

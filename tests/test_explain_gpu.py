@@ -48,4 +48,5 @@ def test_explain_decides_as_a_compile_on_the_gpu_does(name, graphs):
     pairs = zip(decisions(planned), compiled, strict=True)
     differences = [f"{a['module']} {a['role']} {k}: {a[k]} != {b[k]}" for a, b in pairs for k in a if a[k] != b[k]]
     assert compiled and not differences, "\n".join(differences)
-    assert graphs.fp8_matmuls == sum(row["fp8"] and row["role"] == "forward" for row in compiled)
+    forward = [row for row in compiled if row["fp8"] and row["role"] == "forward"]
+    assert graphs.fp8_matmuls == round(sum(1 / (1 + len(row["joined_with"])) for row in forward))

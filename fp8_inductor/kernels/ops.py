@@ -31,6 +31,10 @@ def _fake_cast(x: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torc
     return x.new_empty(x.shape, dtype=dtype)
 
 
+def _fake_scale_for(bound: torch.Tensor, dtype: torch.dtype, pow2: bool) -> torch.Tensor:
+    return torch.empty_like(bound)
+
+
 def _fake_transpose(q: torch.Tensor) -> torch.Tensor:
     return q.new_empty((*q.shape[:-2], q.size(-1), twins.padded(q.size(-2))))
 
@@ -44,7 +48,7 @@ def _fake_scaled_mm(a: torch.Tensor, a_scale: Any, b: torch.Tensor, b_scale: Any
     return a.new_empty((*a.shape[:-1], b.size(-2)), dtype=dtype)
 
 
-scale_for = _define(twins.scale_for, "(Tensor bound, ScalarType dtype, bool pow2) -> Tensor")
+scale_for = _define(twins.scale_for, "(Tensor bound, ScalarType dtype, bool pow2) -> Tensor", _fake_scale_for)
 guard = _define(twins.guard, "(Tensor proven, Tensor measured) -> Tensor")
 common_scale = _define(twins.common_scale, "(Tensor scales, int length) -> Tensor")
 cast = _define(twins.cast, "(Tensor x, Tensor scale, ScalarType dtype) -> Tensor", _fake_cast)

@@ -8,6 +8,7 @@ seven chunks. A row too wide for registers is read once per reduction instead.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -19,19 +20,17 @@ from fp8_inductor.kernels.writer import Writer, column_mask, indent
 WIDEST_BLOCK = 32768
 WIDEST_WITH_SUMS = 16384
 _STEP = 4096  # of the loop over a row that is too wide
-_MOST_CHUNKS = 7
 _NARROWEST_CHUNK = 128
 _SHARED_MEMORY = 200_000
 
 
 def _chunks(width: int) -> tuple[int, int]:
-    """Their number and size."""
-    size = width & -width
+    """Their number and size: those that hold the least past the row's end."""
     if width > WIDEST_BLOCK:
         return 1, _STEP
-    if size >= _NARROWEST_CHUNK and width // size <= _MOST_CHUNKS:
-        return width // size, size
-    return 1, triton.next_power_of_2(width)
+    whole = triton.next_power_of_2(width)
+    sizes = [whole, *(size for size in (whole // 2, whole // 4, whole // 8) if size >= _NARROWEST_CHUNK)]
+    return min(((-(-width // size), size) for size in sizes), key=math.prod)
 
 
 def _combine(reduction: Value, a: str, b: str) -> str:
@@ -60,11 +59,13 @@ class _RowWriter(Writer):
         return name + (" + tl.zeros((ROWS, 1), tl.int32)" if value.columns and not value.rows and not sums else "")
 
     def each_chunk(self) -> Iterator[None]:
-        outer = self.column, self.span
+        outer = self.column, self.column_ok, self.span
         for start in range(0, self.count * self.size, self.size):
             self.column, self.span = f"(column + {start})" if start else "column", range(start, start + self.size)
+            if start and self.span.stop > self.program.width:
+                self.column_ok = f"({self.column} < {self.program.width})"
             yield
-        self.column, self.span = outer
+        self.column, self.column_ok, self.span = outer
 
     def reduce(self, value: Value) -> str:
         parts = [self.masked(value) for _ in self.each_chunk()]
@@ -176,7 +177,7 @@ def run(program: Program, inputs: Sequence[Any], host: Host) -> list[Any]:
                 line = f"{running} += tl.where(row_ok, {writer.number(output.value)}, 0.0)"
                 writer.lines.append(line)
                 where = f"{pointer} + tl.program_id(0) * {program.width} + {writer.column}"
-                tail.append(f"tl.store({where}, tl.sum({running}, 0)[None, :], column_ok)")
+                tail.append(f"tl.store({where}, tl.sum({running}, 0)[None, :], {writer.column_ok})")
         elif output.kind in ("row", "scalar"):
             line = writer.store(output, pointer)
             writer.lines.append(line)
@@ -191,7 +192,8 @@ def run(program: Program, inputs: Sequence[Any], host: Host) -> list[Any]:
         f"row = (first + tl.arange(0, ROWS)[:, None]).to({writer.index_type})",
         f"row_ok = (row < {writer.rows}){exact}",
     ]
-    columns = ["column = tl.arange(0, BLOCK)[None, :]", column_mask(program.width, "BLOCK")]
+    first_chunk = writer.size if writer.count > 1 else program.width
+    columns = ["column = tl.arange(0, BLOCK)[None, :]", column_mask(first_chunk, "BLOCK")]
     body = [*columns, *writer.head]
     if persistent:
         each = f"tl.range(tl.program_id(0) * ROWS, {writer.rows}, tl.num_programs(0) * ROWS, num_stages=STAGES)"

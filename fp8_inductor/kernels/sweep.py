@@ -24,14 +24,14 @@ def operands(shape: Shape) -> list[torch.Tensor]:
     return [part for rows in (m, n) for part in twins.quantize_rows(torch.randn(rows, k, device="cuda"))]
 
 
-def _library(a: torch.Tensor, a_scale: torch.Tensor, b: torch.Tensor, b_scale: torch.Tensor) -> torch.Tensor:
+def library(a: torch.Tensor, a_scale: torch.Tensor, b: torch.Tensor, b_scale: torch.Tensor) -> torch.Tensor:
     return torch._scaled_mm(a, b.T, a_scale, b_scale.T, out_dtype=torch.bfloat16, use_fast_accum=True)
 
 
 def _prepared(tile: Tile | None, tensors: Sequence[torch.Tensor]) -> tuple[Callable[[], object], torch.Tensor]:
     """A call that runs the matmul, and its result."""
     if tile is None:
-        return functools.partial(_library, *tensors), _library(*tensors)
+        return functools.partial(library, *tensors), library(*tensors)
     host = EagerHost(tensors[0].device)
     if tile.tma:
         result = template.run(tensors, host, tile, torch.bfloat16)
@@ -50,7 +50,7 @@ def time_shape(shape: Shape, tiles: Sequence[Tile]) -> dict[Tile | None, float]:
     a, a_scale, b, b_scale = operands(shape)
     count = min(_MOST_COPIES, -(-_BEYOND_CACHE // b.nbytes)) if any(not tile.tma for tile in tiles) else 1
     sets = [[a, a_scale, b.clone(), b_scale] for _ in range(count)]
-    want = _library(*sets[0]).float()
+    want = library(*sets[0]).float()
     calls = {}
     for tile in (None, *tiles):
         try:

@@ -140,10 +140,6 @@ class Picker:
                 return entry
         return Entry(shape, (streaming_tiles if streaming else _large_tiles)(shape)[0], library=not streaming)
 
-    def large_tile(self, shape: Shape) -> Tile:
-        """For a matmul that the library cannot run."""
-        return self._entry(shape, streaming=False).tile
-
     def pick(self, shape: Shape, target: Target, *, fast: bool, batched: bool, may_stream: bool = True) -> Tile | None:
         """Our kernel's tile, or None for the library."""
         if not target.is_hopper or self.backend == "library":

@@ -59,7 +59,7 @@ class Writer:
         self.arguments: dict[str, Any] = {}
         self.lines: list[str] = []
         self.names: dict[Hashable, str] = {}
-        self.column = "column"
+        self.column, self.column_ok = "column", "column_ok"
         self.span: range | None = None  # the columns at hand, where that is known
         self._count = 0
         self.rows = self.extent(program.rows)
@@ -139,7 +139,7 @@ class Writer:
         """A reduction's operand, with a value that changes nothing past the last column."""
         operand = reduction.args[0]
         neutral = 'float("-inf")' if reduction.op == "row_max" and operand.op != "abs" else "0.0"
-        return f"tl.where(column_ok, {self.number(operand)}, {neutral})"
+        return f"tl.where({self.column_ok}, {self.number(operand)}, {neutral})"
 
     @staticmethod
     def fold(reduction: Value, operand: str) -> str:
@@ -157,7 +157,7 @@ class Writer:
             text = starts[0]
             for source, start in zip(rest, starts[1:], strict=True):
                 text = f"tl.where(row < {source.top}, {text}, {start})"
-            return f"tl.load({text} + {self.column}, row_ok & column_ok)"
+            return f"tl.load({text} + {self.column}, row_ok & {self.column_ok})"
         for source in value.detail if self.span and rest else ():
             piece = range(source.start, source.start + self.layouts[source.index].sizes[-1])
             if self.span and self.span[0] in piece and self.span[-1] in piece:
@@ -193,7 +193,7 @@ class Writer:
             column = f"({self.column} - {source.start})" if source.start else self.column
             terms.append(column if stride == 1 else f"{column}.to({self.index_type}) * {self.extent(stride)}")
             end = source.start + layout.sizes[-1]
-            masks.append(f"({self.column} >= {source.start}) & ({self.column} < {end})" if partial else "column_ok")
+            masks.append(f"({self.column} >= {source.start}) & ({self.column} < {end})" if partial else self.column_ok)
         return f"tl.load({', '.join([' + '.join(terms), *([' & '.join(masks)] if masks else [])])})"
 
     def converted(self, output: Output) -> str:
@@ -212,9 +212,9 @@ class Writer:
     def store(self, output: Output, pointer: str, only: str = "") -> str:
         """The line that stores a value as it is laid out. `only` narrows the mask."""
         offset, mask = {
-            "full": (f" + row * {self.program.width} + {self.column}", "row_ok & column_ok"),
+            "full": (f" + row * {self.program.width} + {self.column}", f"row_ok & {self.column_ok}"),
             "row": (" + row", "row_ok"),
-            "column": (f" + {self.column}", f"column_ok & ({self.holds_first_row})"),
+            "column": (f" + {self.column}", f"{self.column_ok} & ({self.holds_first_row})"),
             "scalar": ("", "tl.program_id(0) == 0"),
         }[output.kind]
         pointer = self.pointer(output.value, pointer)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from fp8_inductor.kernels import summed
 from fp8_inductor.kernels.targets import Target
 
 # Measured on an H200: docs/performance.md.
@@ -21,7 +23,6 @@ _GUARD_SECONDS = 30e-6  # the small kernels of a proof and of its guard
 _NORM_PASSES = 3  # Inductor's reduction reads FP8 at a third of memory's speed
 _LONGEST_JOINED = 500e-6  # past this, the starts and tails that joining saves are lost in the noise
 _LIBRARY_LEAD_ON_SUMS = 0.02
-_TILE = 128 * 128
 WORTHWHILE = 1.05
 
 
@@ -83,10 +84,12 @@ def joining_pays(works: Sequence[Work], role: str, target: Target) -> bool:
     seconds = sum(2 * work.tokens * work.outputs * work.inputs for work in works) / (target.bf16_flops * _FP8_SPEEDUP)
     if role == "forward":
         return seconds < _LONGEST_JOINED
-    # Each term but one is no longer written and read again. Our kernel needs a tile for most multiprocessors.
-    result = works[0].tokens * works[0].inputs
-    saved = (len(works) - 1) * (_MATMUL_SECONDS + 2 * result * works[0].itemsize / target.bandwidth)
-    return result >= _TILE * 0.75 * target.multiprocessors and saved > _LIBRARY_LEAD_ON_SUMS * seconds
+    # Each term but one is no longer written and read again. Our tile is larger, and may leave more of the card idle.
+    rows, columns = works[0].tokens, works[0].inputs
+    saved = (len(works) - 1) * (_MATMUL_SECONDS + 2 * rows * columns * works[0].itemsize / target.bandwidth)
+    waves = -(-rows // summed.TILE.m) * -(-columns // summed.TILE.n) / target.multiprocessors
+    slowdown = math.ceil(waves) / (math.ceil(2 * waves) / 2) * (1 + _LIBRARY_LEAD_ON_SUMS)
+    return saved > (slowdown - 1) * seconds
 
 
 # Each estimate is the lesser of those for inference and training: a forward's decisions must not depend on grad mode.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -73,6 +73,7 @@ def _is_elementwise(node: fx.Node) -> bool:
 class Frame:
     rows: Size
     width: int
+    _spans: dict[fx.Node, tuple[bool, bool] | None] = field(default_factory=dict, repr=False)
 
     @staticmethod
     def of(node: fx.Node) -> Frame | None:
@@ -83,6 +84,11 @@ class Frame:
 
     def span(self, node: fx.Node) -> tuple[bool, bool] | None:
         """Whether a tensor covers the rows, and the columns. None if it does not lie on the grid."""
+        if node not in self._spans:
+            self._spans[node] = self._span(node)
+        return self._spans[node]
+
+    def _span(self, node: fx.Node) -> tuple[bool, bool] | None:
         if not is_tensor(node):
             return None
         *leading, last = shape(node) or (1,)

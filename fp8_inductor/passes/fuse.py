@@ -161,10 +161,8 @@ class _Fusion:
                 continue
             terms = _terms(node)
             if self.target.is_hopper and all(term.target is ops.scaled_mm and len(term.users) == 1 for term in terms):
-                rows, columns, _ = _example(terms[0])
-                tile = self.picker.large_tile((rows, columns, sum(_example(term)[2] for term in terms)))
                 inputs = [cast(fx.Node, arg) for term in terms for arg in term.args[:4]]
-                kernel = functools.partial(summed.run, tile=tile, dtype=value(node).dtype)
+                kernel = functools.partial(summed.run, dtype=value(node).dtype)
                 self._launch(kernel, inputs, range(len(inputs)), [node])
                 self._erase_unused(node)
 

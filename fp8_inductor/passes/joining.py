@@ -7,7 +7,6 @@ from collections.abc import Collection, Sequence
 
 import torch
 from torch import fx
-from torch.utils.checkpoint import CheckpointPolicy
 
 from fp8_inductor.internals import enable_python_dispatcher
 from fp8_inductor.passes.builder import Builder, fake_mode, value
@@ -48,17 +47,15 @@ def results(
     """What stands for each sibling's result: its columns of the joined one, or a copy of them.
 
     Backward would hold the whole buffer for the sake of one part, as it would for v beside a rotated q and k.
+    A copy that backward does not keep costs nothing, since it is fused into what reads it.
     `gone` are the matmuls that no longer read their operands in high precision.
     """
     readers = [[each for each in views_and_readers(old)[1] if each.target is not aten.sym_size.int] for old in olds]
     kept = [any(is_backward(each) and each not in gone for each in users) for users in readers]
     chosen = []
-    for old, part, users, is_kept in zip(olds, parts, readers, kept, strict=True):
-        if (is_kept and not all(kept)) or not all(map(takes_any_strides, users)) or not restrided_views(old, part):
-            part = build(aten.clone.default, part, memory_format=torch.contiguous_format)
-            if is_kept:
-                part.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
-        chosen.append(part)
+    for old, part, users in zip(olds, parts, readers, strict=True):
+        fits = any(kept) == all(kept) and all(map(takes_any_strides, users)) and restrided_views(old, part)
+        chosen.append(part if fits else build(aten.clone.default, part, memory_format=torch.contiguous_format))
     return chosen
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fp8_inductor.kernels import summed
 from fp8_inductor.kernels.tuning import Picker
 from fp8_inductor.kernels.twins import E4M3
 from fp8_inductor.passes.builder import value
@@ -110,7 +113,7 @@ def source_line(node: fx.Node) -> str:
     return ":".join(frames[-1]) if frames else ""
 
 
-def _operand(decision: Decision, matmul: Matmul, name: str) -> OperandRecord:
+def _operand(decision: Decision, matmul: Matmul, name: str, made_by: Callable[[fx.Node], str]) -> OperandRecord:
     scale = decision.scales[name]
     matrix = {"input": decision.linear.input, "grad_output": matmul.grad}.get(name)
     stored = stored_weight(decision.linear) is not None
@@ -122,7 +125,7 @@ def _operand(decision: Decision, matmul: Matmul, name: str) -> OperandRecord:
         "e4m3" if scale.dtype == E4M3 else "e5m2",
         "row" if scale.per_row and (name, matmul.role, stored) != ("weight", "dgrad", False) else "tensor",
         scale.pow2,
-        producer(matrix.node) if matrix else "stored" if stored else "parameter",
+        made_by(matrix.node) if matrix else "stored" if stored else "parameter",
         scale.proof.formula if scale.proof else f"{scale.given:g}" if scale.given else None,
         scale.guarded,
         list(scale.proof.steps) if scale.proof else [],
@@ -140,7 +143,9 @@ def _kept_bytes(decision: Decision) -> int:
     return scales + (tokens * inputs if decision.recipe is None else 0)
 
 
-def _describe(decision: Decision, matmul: Matmul, picker: Picker, writes_fp8: bool) -> MatmulRecord:
+def _describe(
+    decision: Decision, matmul: Matmul, picker: Picker, writes_fp8: bool, made_by: Callable[[fx.Node], str]
+) -> MatmulRecord:
     linear, reason = decision.linear, decision.reasons[matmul.role]
     m, n, k = linear.sizes
     sizes = {"forward": (m, n, k), "dgrad": (m, k, n), "wgrad": (n, k, m)}[matmul.role]
@@ -152,7 +157,7 @@ def _describe(decision: Decision, matmul: Matmul, picker: Picker, writes_fp8: bo
     record.kept_bytes = _kept_bytes(decision) if matmul.role == "wgrad" else None
     if reason:
         return record
-    record.operands = [_operand(decision, matmul, name) for name in _OPERANDS[matmul.role]]
+    record.operands = [_operand(decision, matmul, name, made_by) for name in _OPERANDS[matmul.role]]
     record.fast_accum = decision.fast[matmul.role]
     rows, columns, inner = (hint(size) for size in sizes)
     if group := decision.together.get(matmul.role):
@@ -167,14 +172,15 @@ def _describe(decision: Decision, matmul: Matmul, picker: Picker, writes_fp8: bo
         record.kernel = "triton, writes FP8"
     else:
         tile = picker.pick(example, decision.target, fast=record.fast_accum, batched=linear.is_batched)
-        tile = picker.large_tile(example) if group and matmul.role == "dgrad" else tile
+        tile = summed.TILE if group and matmul.role == "dgrad" else tile
         record.kernel, record.swizzle = (str(tile), tile.swizzle) if tile else ("library", None)
     return record
 
 
 def describe(decisions: list[Decision], picker: Picker) -> list[MatmulRecord]:
     writers = {node for decision in decisions for node, scale in decision.writers() if scale.guarded}
-    return [_describe(d, matmul, picker, matmul.node in writers) for d in decisions for matmul in d.linear.matmuls]
+    made_by = functools.cache(producer)
+    return [_describe(d, each, picker, each.node in writers, made_by) for d in decisions for each in d.linear.matmuls]
 
 
 def describe_left(node: fx.Node, reason: str) -> MatmulRecord:

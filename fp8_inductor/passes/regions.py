@@ -7,6 +7,7 @@ Nothing here changes the graph.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -68,29 +69,26 @@ class Grower:
         span = frame.span(node)
         return frame.is_elementwise(node) and (bool(span and span[1]) or node.target in VIEWS | COPIES | CONSTANTS)
 
-    def _extended(self, region: Region, root: fx.Node, boundary: set[fx.Node]) -> Region:
-        """The region with `root` and its producers."""
-        frame = region.frame
+    def _extended(self, region: Region, root: fx.Node, boundary: set[fx.Node], most_loads: float = math.inf) -> Region:
+        """The region with `root` and its producers, or as it was if they need more than `most_loads` whole tensors."""
+        frame, loaded = region.frame, len(region.full_loads)
         grown = Region(region.kind, frame, {**region.members, root: None}, dict(region.loads))
         pending = [root]
         while pending:
             node = pending.pop()
             opaque = node.target in (ops.scaled_mm, aten.cat.default)
             for source in [] if node.target in CONSTANTS else frame.sources(node):
-                if source in grown.members and not opaque:
+                if source in grown.loads or (source in grown.members and not opaque):
                     continue
-                room = len(grown.members) < _MOST_NODES and len(grown.full_loads) + len(pending) < 2 * _MOST_LOADS
-                if (
-                    not opaque
-                    and room
-                    and source not in boundary
-                    and source not in grown.loads
-                    and self._takes(grown, source)
-                ):
+                room = len(grown.members) < _MOST_NODES and loaded + len(pending) < 2 * _MOST_LOADS
+                if not opaque and room and source not in boundary and self._takes(grown, source):
                     grown.members[source] = None
                     pending.append(source)
-                else:
-                    grown.loads[source] = None
+                    continue
+                grown.loads[source] = None
+                loaded += frame.is_full(source)
+                if loaded > most_loads:
+                    return region
         grown.members = dict.fromkeys(sorted(grown.members, key=self._rank.__getitem__))
         grown.stored = _choose_stored(grown)
         return grown
@@ -126,7 +124,8 @@ class Grower:
         frame = Frame.of(first_input(seed))
         if seed.target is not ops.cast or measures(seed) or frame is None or not frame.is_elementwise(seed):
             return False
-        return len(self._cone("tiles", frame, seed).full_loads) > 1
+        # A wider row leaves no registers for it.
+        return frame.width <= WIDEST_WITH_SUMS and len(self._cone("tiles", frame, seed).full_loads) > 1
 
     def _is_companion(self, region: Region, node: fx.Node) -> bool:
         frame = region.frame
@@ -156,11 +155,9 @@ class Grower:
         for node in self._companions(region):
             if node in region.members:
                 continue
-            grown = self._extended(region, node, set())
-            added = len(grown.full_loads) - len(region.full_loads)
             may_add = node.target is ops.cast and (region.kind != "rows" or measures(node))
-            affordable = added == 0 or (may_add and len(grown.full_loads) <= _MOST_LOADS // 2)
-            if affordable and _is_sound(grown) and not self._circular(grown):
+            grown = self._extended(region, node, set(), max(len(region.full_loads), may_add * _MOST_LOADS // 2))
+            if grown is not region and _is_sound(grown) and not self._circular(grown):
                 region = grown
         # Another user may want a value in a narrower dtype than the kernel computes it in.
         for node in [user for member in region.members for user in member.users if _narrows(user)]:

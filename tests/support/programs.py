@@ -164,6 +164,7 @@ PROGRAMS = {
     ),
     "swiglu_block_proven": Case(swiglu_block, ("fp8_mm",), {"fp8.scaling": "proven"}),
     "chunked_rows": Case(lambda: gelu_block(384, (2, 9)), options={"fp8.scaling": "rowwise"}),
+    "ragged_chunks": Case(lambda: gelu_block(336, (2, 9)), options={"fp8.scaling": "rowwise"}),
     "swiglu_block_exact": Case(swiglu_block, options={"fp8.scaling": "rowwise", "fp8.pow2_scales": False}),
     "gelu_block_bfloat16": Case(lambda: in_bfloat16(gelu_block), _FUSED, _AS_EAGER_ROUNDS),
     "sigmoid_linear_bfloat16": Case(lambda: in_bfloat16(sigmoid_linear), ("fp8_mm",), _AS_EAGER_ROUNDS),
