@@ -58,9 +58,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, nargs="+", default=[4, 10, 20, 40])
     args = parser.parse_args()
     measure(1, 4096, 8192)  # Pays for the imports.
-    print(
-        "| Layers | Linears, s | Batched, s | Fuse, s | Our passes for each layer, s | With tracing and partitioning, s |"
-    )
+    print("| Layers | Linears, s | Batched, s | Fuse, s | Ours for each layer, s | With tracing and partitioning, s |")
     print("|---|---|---|---|---|---|")
     for layers in args.layers:
         gc.collect()

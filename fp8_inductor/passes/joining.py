@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import fx
@@ -28,9 +29,9 @@ def split(build: Builder, node: fx.Node, dim: int, lengths: Sequence[int]) -> li
     return [build(aten.slice.Tensor, node, dim, start, start + n) for start, n in zip(starts, lengths, strict=True)]
 
 
-def restrided_views(old: fx.Node, new: fx.Node) -> dict[fx.Node, object] | None:
+def restrided_views(old: fx.Node, new: fx.Node) -> dict[fx.Node, Any] | None:
     """The value of each view of `old` once `new` stands for it, or None if its strides rule one of them out."""
-    values: dict[fx.Node, object] = {old: value(new)}
+    values: dict[fx.Node, Any] = {old: value(new)}
     for view in views_and_readers(old)[0]:
         args, kwargs = fx.map_arg((view.args, view.kwargs), lambda node: values.get(node, value(node)))
         try:
