@@ -5,8 +5,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fp8_inductor.kernels import rowwise
 from fp8_inductor.kernels.device import name_of
+from fp8_inductor.kernels.eager import EagerHost
+from fp8_inductor.kernels.program import Output, Program, Source, Value, apply
 from fp8_inductor.kernels.tuning import Picker
+from tests.support.interpreter import InterpreterHost
 from tests.support.lockstep import through_kernels
 from tests.support.programs import PROGRAMS, Case
 from tests.support.running import through_twins
@@ -89,3 +93,27 @@ def test_no_kernel_stores_the_same_bytes_in_both_layouts():
     assert turned and not any(
         out.kind == "full" and out.value is value for each, value in turned for out in each.outputs
     )
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_gelus_erf_is_accurate_into_its_tail(where):
+    ends = [0.0, 9.0, 15.0, 1e30, float("inf")]
+    x = torch.cat([torch.linspace(-6, 6, 2037), torch.tensor([*ends, *(-end for end in ends), float("nan")])])
+    x = x.view(1, -1).to(where)
+    result = apply("one_plus_erf", [Value("load", (), x.dtype, True, True, (Source(0),))])
+    host = InterpreterHost({}, []) if where == "cpu" else EagerHost(x.device)
+    (got,) = rowwise.run(Program(1, 1, x.numel(), (Output(result, "full", x.shape, x.dtype),)), [x], host)
+    if where == "cuda":
+        host()
+    want, tail = torch.erfc(-x.double()), (x < 0) & (x > -3.5)
+    torch.testing.assert_close(got.double(), want, rtol=0, atol=7e-7, equal_nan=True)
+    torch.testing.assert_close(got[tail].double(), want[tail], rtol=1e-4, atol=3e-8)
+    assert got[x <= -9].max() < 1e-30
+
+
+def test_gelu_and_its_derivative_use_that_erf():
+    case = PROGRAMS["loose_bound"]
+    with through_kernels() as graphs:
+        case.run(*case.build())
+    assert sum("one_plus_erf(" in source for source in graphs.sources) >= 2
+    assert not any("tl.erf" in source for source in graphs.sources)

@@ -39,6 +39,16 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def one_plus_erf(x: tl.tensor) -> tl.tensor:
+    # A minimax fit of log2(erfc), good to 4e-7, and weighted towards the tail. Past 10 it turns upwards.
+    # With erf itself, at twice the instructions, GELU's kernels cannot keep up with memory.
+    z = tl.minimum(tl.abs(x), 10.0, propagate_nan=tl.PropagateNan.ALL)
+    high = 0.031416399 + z * (-0.0039880548 + z * 0.00021224679)
+    tail = tl.exp2(z * (-1.6279332 + z * (-0.91806756 + z * (-0.1500538 + z * high))))
+    return tl.where(x < 0.0, tail, 2.0 - tail)
+
+
+@triton.jit
 def swizzled(tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor, SWIZZLE: tl.constexpr) -> tl.tensor:
     # Walks down bands of SWIZZLE row tiles, so that the tiles in flight share their operands in L2.
     band = tile // (SWIZZLE * tiles_n)
@@ -75,6 +85,7 @@ NAMESPACE = {
     "approximate_tanh": approximate_tanh,
     "to_bfloat16": to_bfloat16,
     "sigmoid": sigmoid,
+    "one_plus_erf": one_plus_erf,
     "swizzled": swizzled,
     "column_parts": column_parts,
 }

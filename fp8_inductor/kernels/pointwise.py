@@ -62,6 +62,7 @@ FORMULAS = {
     "where": "tl.where({0}, {1}, {2})",
     "copy": "{0}",
     "approximate_tanh": "approximate_tanh({0})",
+    "one_plus_erf": "one_plus_erf({0})",
     "invert": "tl.div_rn(tl.full((), 1.0, tl.float32), {0})",
     "exact_div": "tl.div_rn({0}, {1})",
     "guard": f"tl.where(({{1}} <= {{0}}) & ({{1}} * {twins.SLACK_BUDGET} >= {{0}}), {{0}}, {{1}})",

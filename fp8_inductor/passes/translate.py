@@ -178,6 +178,8 @@ class _Translation:
             operands = [self.as_compared(operand, node) for operand in operands]
         if op_name(node) == "tanh" and any(op_name(user) == "add" and 1 in user.args[1:] for user in node.users):
             return _tanh_by_sigmoid(*operands)
+        if op_name(node) == "add" and operands[0].op == "erf" and args[1] == 1:
+            return apply("one_plus_erf", operands[0].args)
         if op_name(node) in ("add", "mul") and dtype != torch.bool:
             return _folded(op_name(node), *operands)
         if op_name(node) == "reciprocal":
