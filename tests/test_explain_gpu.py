@@ -6,6 +6,7 @@ import torch
 import fp8_inductor
 from bench.workloads import BLOCKS, TRANSFORMERS, WORKLOADS
 from fp8_inductor.kernels.targets import TARGETS
+from tests.support.running import planned_matmuls
 
 pytestmark = pytest.mark.gpu
 
@@ -48,5 +49,4 @@ def test_explain_decides_as_a_compile_on_the_gpu_does(name, graphs):
     pairs = zip(decisions(planned), compiled, strict=True)
     differences = [f"{a['module']} {a['role']} {k}: {a[k]} != {b[k]}" for a, b in pairs for k in a if a[k] != b[k]]
     assert compiled and not differences, "\n".join(differences)
-    forward = [row for row in compiled if row["fp8"] and row["role"] == "forward"]
-    assert graphs.fp8_matmuls == round(sum(1 / (1 + len(row["joined_with"])) for row in forward))
+    assert graphs.fp8_matmuls == planned_matmuls(row for row in compiled if row["role"] == "forward")

@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 
+import fp8_inductor
 from fp8_inductor.cli import actions, hub, settings
 from fp8_inductor.kernels import tuning
 from tests.cli.conftest import MODELS
+from tests.support.yardstick import error
 
 ROOT = Path(__file__).parents[2]
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
@@ -207,3 +209,22 @@ def test_tune_sweeps_each_fast_shape_once_and_its_table_is_used(cli, monkeypatch
     rows = linears(cli("explain", *words, "--set", f"fp8.tuning_table={table}", "--json"))
     assert {row["kernels"]["dgrad"] for row in rows} == {"triton 64x128x128 swizzle 2"}
     assert "nothing to tune" in cli("tune", ":nothing", status=2).stderr
+
+
+@pytest.mark.gpu
+def test_tune_on_a_card_makes_a_table_that_a_compile_uses(cli):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs a Hopper GPU")
+    Path("one.py").write_text(
+        "import torch\n"
+        "def make():\n"
+        "    return torch.nn.Linear(1024, 2048).cuda().bfloat16(), (torch.randn(512, 1024).cuda().bfloat16(),)\n"
+    )
+    assert "512 x 2048 x 1024" in cli("tune", "one.py:make", "--set", "fp8.force=True", "-o", "table.json").stdout
+    (entry,) = tuning.read_table("table.json")
+    model, x = torch.nn.Linear(1024, 2048).cuda().bfloat16(), torch.randn(512, 1024).cuda().bfloat16()
+    options = {"fp8.tuning_table": "table.json", "fp8.gemm_backend": "triton", "fp8.force": True, "fp8.strict": True}
+    with torch.no_grad():
+        assert 0.01 < error(torch.compile(model, backend="fp8", options=options)(x), model(x)) < 0.05
+    (row,) = fp8_inductor.report().to_dict()["matmuls"]
+    assert (row["kernel"], row["swizzle"]) == (str(entry.tile), entry.tile.swizzle)

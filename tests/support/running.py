@@ -44,6 +44,11 @@ class Graphs:
         return self.count(ops.scaled_mm)
 
 
+def planned_matmuls(rows):
+    """How many `Graphs.fp8_matmuls` a report's rows stand for. Siblings' forward matmuls are one op."""
+    return round(sum(1 / (1 + len(row["joined_with"]) * (row["role"] == "forward")) for row in rows if row["fp8"]))
+
+
 @contextlib.contextmanager
 def graphs_run_by(prepare):
     """`prepare(module, graphs)` returns what runs a forward or backward graph."""

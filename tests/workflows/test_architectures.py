@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from bench import architectures
+from tests.support.running import planned_matmuls
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 ON_PURPOSE = ("fused attention", "convolution", "output head", "neither operand", "width 1 is", "width 10 is")
@@ -13,7 +14,7 @@ ON_PURPOSE = ("fused attention", "convolution", "output head", "neither operand"
 def test_forward_and_backward_are_close(graphs, name):
     pytest.importorskip(architectures.ARCHITECTURES[name].library)
     outcome = architectures.measure(name)
-    planned = sum(row["fp8"] for row in outcome.report["matmuls"])
+    planned = planned_matmuls(outcome.report["matmuls"])
     # DiT embeds its timestep twice, and the partitioner merges those two pairs of matmuls.
     assert graphs.fp8_matmuls == planned - 2 * (name == "DiT") > 0
     for ours, yardstick in zip(outcome.errors, outcome.yardstick, strict=True):
