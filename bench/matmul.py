@@ -3,6 +3,7 @@
     python -m bench.matmul run matmul.csv --plot matmul.png
 
 Inductor's is its persistent TMA template, with the tile that its autotuner picks for each shape. Ours is not autotuned.
+The whole sweep is timed in short bursts. `--quick` times the headline shapes under sustained load, as in training.
 """
 
 import functools
@@ -30,6 +31,8 @@ HEADLINE = [
 ]
 GRID = list(itertools.product((1024, 4096, 16384), repeat=3))
 SWIZZLES = (1, 4, 8, 16, 32)
+GRAPH_FLOPS = 25 * 10**12  # about 20 ms
+ROUNDS, REPLAYS = 5, 3
 INDUCTORS = {
     "max_autotune_gemm": True,
     "max_autotune_gemm_backends": "TRITON",
@@ -55,7 +58,34 @@ def operands(shape: Shape, scaling: str) -> list[Tensor]:
     return [a, a_scale, b, b_scale] if scaling == "rowwise" else [a, a_scale[:1].clone(), b, b_scale[:1].clone()]
 
 
-def prepare(shape: Shape, scaling: str) -> Callable[[], list[Row]]:
+def sustained(calls: dict[str, Any], flops: int) -> dict[str, float]:
+    """Median seconds with no idle gaps, in turns long enough for the card's power limit to act on each kernel alone."""
+    repeats = max(3, GRAPH_FLOPS // flops)
+    graphs = {name: torch.cuda.CUDAGraph() for name in calls}
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for name, call in calls.items():
+            call()
+            graphs[name].capture_begin()
+            for _ in range(repeats):
+                call()
+            graphs[name].capture_end()
+    torch.cuda.synchronize()
+    spans: dict[str, list[Any]] = {name: [] for name in calls}
+    for number in range(ROUNDS):
+        for name in list(calls)[:: -1 if number % 2 else 1]:
+            spans[name].append([torch.cuda.Event(enable_timing=True) for _ in "ab"])
+            # The replays before the first event are not timed: they outlast the clock that the last kernel left.
+            for event in spans[name][-1]:
+                for _ in range(REPLAYS):
+                    graphs[name].replay()
+                event.record()
+    torch.cuda.synchronize()
+    ms = {name: statistics.median(start.elapsed_time(end) for start, end in pairs) for name, pairs in spans.items()}
+    return {name: each / 1e3 / REPLAYS / repeats for name, each in ms.items()}
+
+
+def prepare(shape: Shape, scaling: str, under_load: bool) -> Callable[[], list[Row]]:
     template = {"fp8.gemm_backend": "triton"}
     contenders = {
         "library": library,
@@ -74,7 +104,8 @@ def prepare(shape: Shape, scaling: str) -> Callable[[], list[Row]]:
         inputs = operands(shape, scaling)
         calls = {name: functools.partial(function, *inputs) for name, function in contenders.items()}
         m, n, k = shape
-        seconds = race(calls, turn_s=15e-3 if shape in HEADLINE else 2e-3, rounds=5 if shape in HEADLINE else 3)
+        bursts = (15e-3, 5) if shape in HEADLINE else (2e-3, 3)
+        seconds = sustained(calls, 2 * m * n * k) if under_load else race(calls, *bursts)
         tflops = {name: round(2 * m * n * k / each / 1e12) for name, each in seconds.items()}
         return [{"m": m, "n": n, "k": k, "scaling": scaling, **tflops}]
 
@@ -103,7 +134,7 @@ def main() -> None:
     args = pool.parse(__doc__)
     if args.action == "run":
         shapes = list(dict.fromkeys(HEADLINE + ([] if args.quick else GRID)))
-        cases = list(itertools.product(shapes, ("rowwise", "tensorwise")))
+        cases = list(itertools.product(shapes, ("rowwise", "tensorwise"), [args.quick]))
         pool.write(args.file, pool.run(prepare, cases, args.jobs))
     rows = pool.read(args.file)
     print(summary(rows))
