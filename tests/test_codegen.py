@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.internals, pytest.mark.xdist_group("codegen")]
 SHARED_MEMORY = 227 * 1024
 # These add no kind of kernel to the others'.
 REPEATS = ("gelu_block", "gelu_block_rowwise", "gelu_block_proven", "gelu_block_tensorwise", "swiglu_block_exact")
-REPEATS += ("siblings", "siblings_tensorwise")
+REPEATS += ("swiglu_block", "chunked_rows", "siblings", "siblings_tensorwise")
 NAMES = [name for name in PROGRAMS if name not in REPEATS]
 
 
@@ -56,6 +56,6 @@ def test_epilogues_are_warp_specialised(built):
 
 
 def test_two_programs_of_a_gated_epilogue_share_a_multiprocessor(built):
-    matmuls = [kernel for kernel in built["swiglu_block_proven"]["kernels"] if kernel["name"] == "fp8_mm"]
+    matmuls = [kernel for kernel in kernels(built["swiglu_block_proven"], "fp8_mm") if "sum" not in kernel["name"]]
     plain = [kernel for kernel in matmuls if "setmaxnreg" not in kernel["uses"]]
     assert plain and all(2 * kernel["shared"] <= SHARED_MEMORY for kernel in plain)

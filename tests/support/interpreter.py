@@ -53,7 +53,12 @@ def _call_interpreted(self, *args, **kwargs):
 @contextlib.contextmanager
 def _faithful_interpreter():
     builder, patch_tensor = interpreter.InterpreterBuilder, interpreter._patch_lang_tensor
-    own_splat = builder.create_splat
+    own_splat, own_reduce = builder.create_splat, interpreter.ReduceOps.generic_reduce
+
+    def reduce(self, operands):
+        # Its own calls the combining function once for each element, which took most of these tests' time.
+        is_maximum = self.combine_fn is device.larger
+        return self.min_max(operands[0], np.max) if is_maximum else own_reduce(self, operands)
 
     def patch_with_index(tensor, scope):
         patch_tensor(tensor, scope)
@@ -68,6 +73,7 @@ def _faithful_interpreter():
         stack.enter_context(mock.patch.object(builder, "create_splat", splat))
         for name in ("create_fp_to_fp", "create_fp_ext", "create_fp_trunc"):
             stack.enter_context(mock.patch.object(builder, name, _convert))
+        stack.enter_context(mock.patch.object(interpreter.ReduceOps, "generic_reduce", reduce))
         stack.enter_context(mock.patch.object(builder, "create_dot", _dot))
         stack.enter_context(mock.patch.object(interpreter, "_patch_lang_tensor", patch_with_index))
         stack.enter_context(mock.patch.object(triton.JITFunction, "__call__", _call_interpreted))
