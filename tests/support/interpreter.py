@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-from fp8_inductor.kernels import device, twins
+from fp8_inductor.kernels import device, probe, twins
 from fp8_inductor.kernels.program import Layout
 
 _FLOATS = {tl.float32: torch.float32, tl.float16: torch.float16, tl.bfloat16: torch.bfloat16}
@@ -87,6 +87,8 @@ class InterpreterHost:
 
     def __init__(self, symbols, sources):
         self.symbols, self.sources = symbols, sources
+        # Asked now, and remembered: once the interpreter has run, this process can no longer compile the probe.
+        probe.specializes(torch.device("cpu"))
 
     def number(self, extent):
         return int(sympy.sympify(extent).subs(self.symbols))
