@@ -128,7 +128,8 @@ class Writer:
             return pointwise.scale_for(self.name(args[0]), *value.detail)
         if op == "tanh" and value not in self._exact:
             op = "approximate_tanh"
-        flags = len(args) if op in pointwise.LOGIC else 1 if op == "where" else 0
+        all_boolean = op in pointwise.LOGIC or (op == "where" and value.dtype == torch.bool)
+        flags = len(args) if all_boolean else 1 if op == "where" else 0
         operands = [*map(self.name, args[:flags]), *map(self.number, args[flags:])]
         return pointwise.FORMULAS[op].format(*operands, type=TRITON_TYPES[value.dtype])
 

@@ -13,7 +13,17 @@ from fp8_inductor.kernels import ops
 from fp8_inductor.passes.bound import Leaf
 from fp8_inductor.passes.builder import Builder, value
 from fp8_inductor.passes.match import Matrix
-from fp8_inductor.passes.nodes import ALIASES, CONVERT, aten, first_input, identity, is_backward, same, shape
+from fp8_inductor.passes.nodes import (
+    ALIASES,
+    CONVERT,
+    aten,
+    first_input,
+    identity,
+    is_backward,
+    is_rounding,
+    same,
+    shape,
+)
 from fp8_inductor.passes.scales import Scale
 
 
@@ -37,7 +47,7 @@ def as_stored(build: Builder, matrix: Matrix) -> Matrix:
 
 
 def _unconverted(node: fx.Node) -> Hashable:
-    while node.target is CONVERT or node.target in ALIASES:
+    while is_rounding(node) or node.target in ALIASES:
         node = first_input(node)
     return identity(node)
 
@@ -57,7 +67,7 @@ class Caster:
     def rows(self, build: Builder, matrix: Matrix, scale: Scale, key: Hashable) -> Operand:
         """The matrix in FP8, scaled along its rows. Calls with the same `key` and the same kind of scale share it."""
         # Nothing is shared across a checkpoint's edge, where it would have to be kept.
-        key = (key, scale.kind, build.anchor.meta.get("ac_graph_id"))
+        key = (key, len(shape(matrix.node)), scale.kind, build.anchor.meta.get("ac_graph_id"))
         if key not in self._operands:
             stored = matrix if scale.proof else as_stored(build, matrix)
             factor = self._scale(build, stored, scale)

@@ -13,7 +13,18 @@ from torch import fx
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.pointwise import ARITHMETIC, FP8, LOGIC, TRITON_TYPES
 from fp8_inductor.passes.builder import value
-from fp8_inductor.passes.nodes import ALIASES, CONVERT, RESHAPES, Size, aten, first_input, is_tensor, same, shape
+from fp8_inductor.passes.nodes import (
+    ALIASES,
+    CONVERT,
+    RESHAPES,
+    Size,
+    aten,
+    first_input,
+    is_tensor,
+    permutation,
+    same,
+    shape,
+)
 
 VIEWS = RESHAPES | ALIASES | {aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.permute.default}
 COPIES = frozenset({aten.expand.default, aten.clone.default, CONVERT})
@@ -110,8 +121,8 @@ class Frame:
         if node.target in CONSTANTS:
             return isinstance(node.args[-1], int | float)
         if node.target is aten.permute.default:
-            moved = [dim for dim in node.args[1] if not same(shape(first_input(node))[dim], 1)]  # type: ignore[union-attr,index]
-            if moved != sorted(moved):  # type: ignore[type-var]
+            moved = [dim for dim in permutation(node) if not same(shape(first_input(node))[dim], 1)]
+            if moved != sorted(moved):
                 return False
         return self.span(first_input(node)) == span if node.target in VIEWS else _is_elementwise(node)
 

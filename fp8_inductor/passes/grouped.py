@@ -26,8 +26,10 @@ from fp8_inductor.passes.builder import Builder, value
 from fp8_inductor.passes.casts import Caster, Operand, as_stored
 from fp8_inductor.passes.inputs import Input
 from fp8_inductor.passes.match import GROUPED, Linear, Matmul, match
-from fp8_inductor.passes.nodes import Size, aten, identity, is_backward, same, shape
+from fp8_inductor.passes.mutation import forbid_recomputing_from_mutated_inputs
+from fp8_inductor.passes.nodes import Size, aten, identity, is_backward, is_checkpointed, same, shape
 from fp8_inductor.passes.plan import Decision, Planner
+from fp8_inductor.passes.transaction import transaction
 
 _KERNEL = "library, grouped"
 
@@ -96,7 +98,7 @@ def describe(graph: fx.Graph, decisions: list[Decision]) -> list[records.MatmulR
 
 
 def _builder(matmul: Matmul, rule: str) -> Builder:
-    checkpointed = "recompute" in matmul.node.meta and not is_backward(matmul.node)
+    checkpointed = is_checkpointed(matmul.node) and not is_backward(matmul.node)
     return Builder(matmul.node, rule, CheckpointPolicy.PREFER_RECOMPUTE if checkpointed else None)
 
 
@@ -120,9 +122,9 @@ def _operands(caster: Caster, decision: Decision, matmul: Matmul) -> tuple[Opera
 
 def rewrite(graph: fx.Graph, decisions: Sequence[Decision]) -> None:
     """If anything fails, the graph is left as it was."""
-    before, caster, results = set(graph.nodes), Caster(), {}
+    caster, results = Caster(), {}
     pairs = {matmul.node: (decision, matmul) for decision in decisions for matmul in decision.converted}
-    try:
+    with transaction(graph):
         for node in [node for node in graph.nodes if node in pairs]:
             decision, matmul = pairs[node]
             a, b = _operands(caster, decision, matmul)
@@ -130,10 +132,6 @@ def rewrite(graph: fx.Graph, decisions: Sequence[Decision]) -> None:
             arguments = (a.data, a.scale, b.data, b.scale, ends)
             build = Builder(node, f"{matmul.role} matmul")
             results[node] = build(grouped_scaled_mm, *arguments, decision.fast[matmul.role])
-    except Exception:
-        graph.eliminate_dead_code(lambda node: node in before)
-        raise
-    for old, new in results.items():
-        old.replace_all_uses_with(new)
-        graph.erase_node(old)
-    graph.eliminate_dead_code(lambda node: node in before and (node.op != "call_function" or node.is_impure()))
+        for old, new in results.items():
+            old.replace_all_uses_with(new)
+        forbid_recomputing_from_mutated_inputs(graph)

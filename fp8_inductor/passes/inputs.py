@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
+from fp8_inductor.kernels import ops
 from fp8_inductor.names import dotted
 from fp8_inductor.passes.nodes import is_tensor
 
@@ -17,6 +18,7 @@ class Input:
     name: str
     static: bool  # a parameter or a buffer
     trainable: bool
+    buffer: bool = False  # or computed from one. Buffers are state, which code after a graph break may update
 
 
 def describe_inputs(module: fx.GraphModule) -> list[Input]:
@@ -26,8 +28,9 @@ def describe_inputs(module: fx.GraphModule) -> list[Input]:
         example = node.meta.get("example_value")
         source = getattr(getattr(node, "_dynamo_source", None), "name", node.name)
         is_buffer = bool(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")) or "._buffers[" in source
-        static = isinstance(example, torch.nn.Parameter) or is_buffer or "._parameters[" in source
-        described.append(Input(dotted(source), static, bool(getattr(example, "requires_grad", False))))
+        is_parameter = isinstance(example, torch.nn.Parameter) or "._parameters[" in source
+        trainable = bool(getattr(example, "requires_grad", False))
+        described.append(Input(dotted(source), is_parameter or is_buffer, trainable, is_buffer and not is_parameter))
     return described
 
 
@@ -54,7 +57,8 @@ def find_weights(graph: fx.Graph, inputs: dict[fx.Node, Input]) -> dict[fx.Node,
         if all(source in weights or source in constants for source in sources):
             found = [weights[source] for source in sources if source in weights]
             if found:
-                weights[node] = Input(found[0].name, True, any(weight.trainable for weight in found))
+                trainable, buffer = any(each.trainable for each in found), any(each.buffer for each in found)
+                weights[node] = Input(found[0].name, True, trainable, buffer and node.target is not ops.dequantize)
             else:
                 constants.add(node)
     return weights

@@ -11,15 +11,16 @@ from torch import fx
 
 from fp8_inductor.internals import enable_python_dispatcher
 from fp8_inductor.passes.builder import Builder, fake_mode, value
-from fp8_inductor.passes.nodes import CONVERT, aten, first_input, is_backward
+from fp8_inductor.passes.nodes import CONVERT, aten, first_input, is_backward, is_rounding
 from fp8_inductor.passes.siblings import as_term, takes_any_strides, views_and_readers
+from fp8_inductor.passes.transaction import detach
 
 SUM_RULE = "sum input gradients"
 
 
 def stacked(build: Builder, parts: Sequence[fx.Node]) -> fx.Node:
     """Tensors one under another. Autocast's conversions come last, so that a kernel reads the parameters themselves."""
-    if all(part.target is CONVERT for part in parts):
+    if all(map(is_rounding, parts)) and len({value(first_input(part)).dtype for part in parts}) == 1:
         return build(CONVERT, stacked(build, [first_input(part) for part in parts]), value(parts[0]).dtype)
     return build(aten.cat.default, list(parts), 0)
 
@@ -68,7 +69,8 @@ def add_up(matmuls: Sequence[fx.Node]) -> None:
         assert found is not None
         term, total = found
         total.replace_all_uses_with(next(other for other in total.all_input_nodes if other is not term))
-        total.graph.erase_node(total)
-    (user,) = last.users
-    build = Builder(last, SUM_RULE)
-    user.replace_input_with(last, functools.reduce(functools.partial(build, aten.add.Tensor), matmuls))
+        detach(total)
+    users = list(last.users)
+    joined = functools.reduce(functools.partial(Builder(last, SUM_RULE), aten.add.Tensor), matmuls)
+    for user in users:
+        user.replace_input_with(last, joined)

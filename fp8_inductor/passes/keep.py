@@ -25,8 +25,14 @@ def _is_from_an_input(node: fx.Node) -> bool:
 class Keeper:
     """Knows which forward values backward needs anyway, once the matmuls in `converted` no longer ask for theirs."""
 
-    def __init__(self, graph: fx.Graph, converted: Collection[fx.Node], weights: dict[fx.Node, Input]) -> None:
-        self._weights = weights
+    def __init__(
+        self,
+        graph: fx.Graph,
+        converted: Collection[fx.Node],
+        weights: dict[fx.Node, Input],
+        mutated: Collection[fx.Node],
+    ) -> None:
+        self._weights, self._mutated = weights, mutated
         self._needed = {
             origin(source)
             for node in graph.nodes
@@ -34,6 +40,12 @@ class Keeper:
             for source in node.all_input_nodes
             if is_tensor(node) or isinstance(value(node), tuple | list)
         }
+
+    def lasts(self, node: fx.Node) -> bool:
+        """Whether backward can count on finding a value as forward read it."""
+        source = origin(node)
+        is_state = source in self._weights and self._weights[source].buffer
+        return source not in self._mutated and (not is_state or source in self._needed)
 
     def recipe(self, target: fx.Node) -> list[fx.Node] | None:
         """The pointwise nodes that make `target` from what is kept anyway, or None if there is no such way."""
@@ -43,6 +55,8 @@ class Keeper:
         pending, seen = [target], {target}
         while pending:
             node = pending.pop()
+            if not self.lasts(node):
+                return None
             if not is_tensor(node) or (hint(value(node).numel()) or size) * 8 <= size or not shape(node):
                 continue  # row statistics and affine terms: small enough to keep
             if not is_copy(node) and (node in self._needed or node in self._weights):

@@ -9,6 +9,7 @@ Nothing here changes the graph.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -16,14 +17,28 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx
 
+from fp8_inductor.kernels import ops
 from fp8_inductor.names import dotted
 from fp8_inductor.passes.builder import value
 from fp8_inductor.passes.inputs import Input
-from fp8_inductor.passes.nodes import ALIASES, Size, aten, first_input, is_backward, origin, same, shape
+from fp8_inductor.passes.nodes import (
+    ALIASES,
+    RESHAPES,
+    Size,
+    aten,
+    first_input,
+    is_backward,
+    is_rounding,
+    origin,
+    permutation,
+    same,
+    shape,
+)
 
 # The position of each op's left operand.
 MATMULS: dict[object, int] = {aten.mm.default: 0, aten.bmm.default: 0, aten.addmm.default: 1, aten.baddbmm.default: 1}
 GROUPED = aten._grouped_mm.default
+_REGROUPINGS = RESHAPES | {aten.permute.default, aten.expand.default, aten.unsqueeze.default, aten.squeeze.dim}
 _GATHERS = (aten.index.Tensor, aten.index_select.default)
 
 
@@ -89,11 +104,7 @@ class Linear:
 
 def _swaps_last_two(node: fx.Node) -> bool:
     rank = len(shape(node))
-    return node.target is aten.permute.default and [d % rank for d in node.args[1]] == [  # type: ignore[union-attr,operator]
-        *range(rank - 2),
-        rank - 1,
-        rank - 2,
-    ]
+    return node.target is aten.permute.default and permutation(node) == [*range(rank - 2), rank - 1, rank - 2]
 
 
 def _matrix(node: fx.Node) -> Matrix:
@@ -109,6 +120,39 @@ def operands(node: fx.Node) -> tuple[Matrix, Matrix]:
     left, right = node.args[MATMULS.get(node.target, 0) :][:2]
     assert isinstance(left, fx.Node) and isinstance(right, fx.Node)
     return _matrix(left), _matrix(right).T
+
+
+def _stored_dims(node: fx.Node) -> list[int] | None:
+    """The dims that hold a stored weight's rows and columns, if `node` is that weight with every element in place."""
+    if node.target is ops.dequantize:
+        return [0, 1]
+    unchanged = node.target in ALIASES or node.target is aten.clone.default or is_rounding(node)
+    if not (unchanged or node.target in _REGROUPINGS) or (dims := _stored_dims(first_input(node))) is None:
+        return None
+    if unchanged:
+        return dims
+    if node.target is aten.permute.default:
+        return [permutation(node).index(dim) for dim in dims]
+    before, after = shape(first_input(node)), shape(node)
+    if node.target is aten.expand.default:
+        return [dim + len(after) - len(before) for dim in dims]
+    # A reshape keeps a dim whole if it has one of the same length, with as many elements inside it.
+    places = [
+        place
+        for dim in dims
+        for place in range(len(after))
+        if same(after[place], before[dim]) and same(math.prod(after[place + 1 :]), math.prod(before[dim + 1 :]))
+    ]
+    return places if len(places) == 2 else None
+
+
+def stored_weight(linear: Linear) -> fx.Node | None:
+    """The `dequantize` node, if the weight is stored in FP8 and used the way round that it is stored."""
+    weight, rank = linear.weight, len(shape(linear.weight.node))
+    wanted = [rank - 1, rank - 2] if weight.transposed else [rank - 2, rank - 1]
+    source = origin(weight.node)
+    usable = source.target is ops.dequantize and not linear.is_batched and _stored_dims(weight.node) == wanted
+    return source if usable else None
 
 
 def module_name(node: fx.Node) -> str:

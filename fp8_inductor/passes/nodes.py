@@ -16,6 +16,7 @@ aten = torch.ops.aten
 CONVERT = torch.ops.prims.convert_element_type.default
 RESHAPES = frozenset({aten.view.default, aten.reshape.default, aten._unsafe_view.default})
 ALIASES = frozenset({aten.alias.default, aten.detach.default})
+FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 _SPLITS = frozenset({aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int})
 _ASSUMED_SIZE = 1024
 
@@ -54,6 +55,17 @@ def hint(size: Size) -> int:
     return int(expression.subs(guesses))
 
 
+def permutation(node: fx.Node) -> list[int]:
+    """A permute's dims, counted from the front."""
+    dims: Any = node.args[1]
+    return [dim % len(dims) for dim in dims]
+
+
+def is_rounding(node: fx.Node) -> bool:
+    """A conversion between floats of 16 bits or more. One through integers, booleans or FP8 changes the values."""
+    return node.target is CONVERT and all(value(each).dtype in FLOATS for each in (node, first_input(node)))
+
+
 def is_view(node: fx.Node) -> bool:
     if node.target is operator.getitem:
         return first_input(node).target in _SPLITS
@@ -70,7 +82,10 @@ def is_copy(node: fx.Node) -> bool:
 
 
 def origin(node: fx.Node) -> fx.Node:
-    """The node that computed these values, through views, clones and changes of dtype."""
+    """The node that these values come from, through views, clones and changes of dtype.
+
+    Elements may have moved or changed on the way, so the result must never stand in for `node`.
+    """
     while is_copy(node):
         node = first_input(node)
     return node
@@ -78,6 +93,10 @@ def origin(node: fx.Node) -> fx.Node:
 
 def is_backward(node: fx.Node) -> bool:
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
+def is_checkpointed(node: fx.Node) -> bool:
+    return "recompute" in node.meta and "ac_graph_id" in node.meta
 
 
 def identity(node: fx.Node) -> Hashable:

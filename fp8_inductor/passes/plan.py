@@ -23,7 +23,8 @@ from fp8_inductor.passes.builder import value
 from fp8_inductor.passes.exclusions import Exclusions, obstacle
 from fp8_inductor.passes.inputs import Input
 from fp8_inductor.passes.keep import Keeper
-from fp8_inductor.passes.match import Linear, Matmul
+from fp8_inductor.passes.match import GROUPED, Linear, Matmul, stored_weight
+from fp8_inductor.passes.mutation import mutated_inputs
 from fp8_inductor.passes.nodes import hint, identity, is_pointwise, origin, shape
 from fp8_inductor.passes.producers import producer
 from fp8_inductor.passes.scales import Scale, Scales, epilogue_matmuls
@@ -40,6 +41,7 @@ class Decision:
     scales: dict[str, Scale] = field(default_factory=dict)  # by operand
     fast: dict[str, bool] = field(default_factory=dict)  # by role: accumulate without promotion
     recipe: list[fx.Node] | None = None  # if backward makes the FP8 input again, the nodes that it runs again
+    weight_lasts: bool = True  # backward may convert the weight again from where it came
     together: dict[str, list[Linear]] = field(default_factory=dict)  # by role: the linears that share this matmul
 
     @property
@@ -55,13 +57,6 @@ class Decision:
             name, matrix = ("grad_output", matmul.grad) if matmul.grad else ("input", self.linear.input)
             if self.scales[name].proof:
                 yield from ((node, self.scales[name]) for node in epilogue_matmuls(matrix.node))
-
-
-def stored_weight(linear: Linear) -> fx.Node | None:
-    """The `dequantize` node, if the weight is stored in FP8 and used the way round that it is stored."""
-    node = origin(linear.weight.node)
-    whole = node.target is ops.dequantize and shape(node) == shape(linear.weight.node)[-2:]
-    return node if whole and value(linear.weight.node).stride()[-1] == 1 and not linear.weight.transposed else None
 
 
 def _is_trainable(linear: Linear) -> bool:
@@ -202,6 +197,8 @@ class Planner:
             # Few tokens have a kernel that takes siblings as they are.
             if matmul is None or matmul.node in writers or hint(linear.sizes[0]) <= FEW_TOKENS:
                 return None
+            if matmul.node.target is GROUPED:
+                return None
             scales, shared = decision.scales, (identity(linear.input.node), linear.input.transposed)
             if role == "dgrad":
                 usable = decision.fast[role] and (decision.target is None or decision.target.is_hopper)
@@ -231,17 +228,20 @@ class Planner:
         def is_fusable(node: fx.Node) -> bool:
             return node in writers and (writers[node] is None or probe.specializes(value(node).device))
 
-        scales = Scales(self._options, self._ranges, is_fusable)
-        keeper = Keeper(self._graph, {m.node for decision in active for m in decision.converted}, self._weights)
+        mutated = mutated_inputs(self._graph)
+        scales = Scales(self._options, self._ranges, is_fusable, mutated)
+        converted = {matmul.node for decision in active for matmul in decision.converted}
+        keeper = Keeper(self._graph, converted, self._weights, mutated)
         for decision in active:
             linear = decision.linear
             decision.scales["input"] = scales.choose(linear, "input", linear.input, reused[identity(linear.input.node)])
             decision.scales["weight"] = scales.choose(linear, "weight", linear.weight, False)
             grads = [matmul.grad for matmul in decision.converted if matmul.grad]
             if grads:
-                decision.scales["grad_output"] = scales.choose(
-                    linear, "grad_output", grads[0], decision.converts("wgrad")
-                )
+                # A user's own backward may give each matmul another gradient, and a proof holds for only one.
+                grad = grads[0] if len({(identity(each.node), each.transposed) for each in grads}) == 1 else None
+                decision.scales["grad_output"] = scales.choose(linear, "grad_output", grad, decision.converts("wgrad"))
+            decision.weight_lasts = keeper.lasts(linear.weight.node)
             if decision.converts("wgrad") and self._options.recompute:
                 decision.recipe = keeper.recipe(linear.input.node)
         fused = {node for decision in active for node, _ in decision.writers()}

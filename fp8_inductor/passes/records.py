@@ -17,9 +17,9 @@ from fp8_inductor.kernels import summed
 from fp8_inductor.kernels.tuning import Picker
 from fp8_inductor.kernels.twins import E4M3
 from fp8_inductor.passes.builder import value
-from fp8_inductor.passes.match import Matmul, module_name, operands
-from fp8_inductor.passes.nodes import Size, hint, is_backward
-from fp8_inductor.passes.plan import Decision, stored_weight
+from fp8_inductor.passes.match import Matmul, module_name, operands, stored_weight
+from fp8_inductor.passes.nodes import Size, hint, is_backward, is_checkpointed
+from fp8_inductor.passes.plan import Decision
 from fp8_inductor.passes.producers import producer
 
 _OPERANDS = {"forward": ("input", "weight"), "dgrad": ("grad_output", "weight"), "wgrad": ("grad_output", "input")}
@@ -135,7 +135,7 @@ def _operand(decision: Decision, matmul: Matmul, name: str, made_by: Callable[[f
 def _kept_bytes(decision: Decision) -> int:
     tokens, _, inputs = (hint(size) for size in decision.linear.sizes)
     tokens *= hint(decision.linear.batch) if decision.linear.is_batched else 1
-    if "recompute" in decision.linear.node.meta:
+    if is_checkpointed(decision.linear.node):
         return 0
     if not decision.converts("wgrad"):
         return tokens * inputs * int(value(decision.linear.input.node).dtype.itemsize)
@@ -184,10 +184,10 @@ def describe(decisions: list[Decision], picker: Picker) -> list[MatmulRecord]:
 
 
 def describe_left(node: fx.Node, reason: str) -> MatmulRecord:
-    """A matmul that no plan covers. Its role is a guess."""
+    """A matmul that no plan covers. Its role is a guess: a weight gradient's left operand is transposed."""
     left, right = operands(node)
     sizes = (left.rows, right.rows, left.columns)
-    role = "dgrad" if is_backward(node) else "forward"
+    role = "forward" if not is_backward(node) else "wgrad" if left.transposed else "dgrad"
     flops = hint(2 * value(node).numel() * left.columns)
     name = module_name(node) or node.name
     return MatmulRecord(

@@ -163,7 +163,7 @@ class Grower:
         for node in [user for member in region.members for user in member.users if _narrows(user)]:
             if node not in region.members and region.frame.is_full(node) and region.frame.is_elementwise(node):
                 grown = self._extended(region, node, set())
-                region = region if self._circular(grown) else grown
+                region = grown if _is_sound(grown) and not self._circular(grown) else region
         return region
 
     def grow_from_matmul(self, matmul: fx.Node) -> Region | None:
@@ -227,6 +227,10 @@ def _stores_both_layouts(region: Region) -> bool:
 def _is_sound(region: Region) -> bool:
     """Whether the region's kind of kernel can compute it."""
     members = region.members
+    # A column sum or a transpose is whole only when the kernel has ended, so nothing in the kernel can use it.
+    last = [node for node in members if node.target is ops.transpose or region.frame.is_column_sum(node)]
+    if any(user in members for node in last for user in node.users):
+        return False
     if region.kind == "tiles":
         layouts = {str(value(node).shape) for node in members if node.target is ops.transpose}
         return len(layouts) <= 1 and not _stores_both_layouts(region)

@@ -19,20 +19,32 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fp8_inductor.internals import stable_topological_sort
+from fp8_inductor.internals import functorch_config
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.twins import ALIGNMENT, E4M3
 from fp8_inductor.passes import joining, siblings
 from fp8_inductor.passes.builder import Builder, value
 from fp8_inductor.passes.casts import Caster, Operand, as_stored, swap
-from fp8_inductor.passes.match import Linear, Matmul, Matrix
-from fp8_inductor.passes.nodes import aten, depends_on_data, first_input, identity, is_backward, is_copy, same, shape
-from fp8_inductor.passes.plan import Decision, stored_weight
+from fp8_inductor.passes.match import Linear, Matmul, Matrix, stored_weight
+from fp8_inductor.passes.mutation import forbid_recomputing_from_mutated_inputs
+from fp8_inductor.passes.nodes import (
+    aten,
+    depends_on_data,
+    first_input,
+    identity,
+    is_backward,
+    is_checkpointed,
+    is_copy,
+    same,
+    shape,
+)
+from fp8_inductor.passes.plan import Decision
+from fp8_inductor.passes.transaction import detach, transaction
 
 
 def _builder(matmul: Matmul, rule: str) -> Builder:
     # A selective checkpoint's wish to keep a matmul's result is no wish to keep its operands.
-    checkpointed = "recompute" in matmul.node.meta and not is_backward(matmul.node)
+    checkpointed = is_checkpointed(matmul.node) and not is_backward(matmul.node)
     return Builder(matmul.node, rule, CheckpointPolicy.PREFER_RECOMPUTE if checkpointed else None)
 
 
@@ -153,7 +165,7 @@ class _Rewrite:
             factor = build(aten.slice.Tensor, scale, -2, 0, 1)
         turned = as_stored(build, _weight(build, linear).T)
         data = self.caster.cast(build, turned, factor, E4M3, clips=bool(decision.scales["weight"].given))
-        self.recipes.append(data)
+        self.recipes += [data] if decision.weight_lasts else []
         self.multiply(decision, matmul, self.grad(decision, matmul), Operand(data, scale))
 
     def wgrads(self, group: Sequence[tuple[Decision, Matmul]]) -> None:
@@ -175,7 +187,9 @@ class _Rewrite:
             self.multiply(decision, matmul, gt, xt)
         _keep_scale(x)
         if group[0][0].recipe is None:
-            x.data.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+            # Under a memory budget, the partitioner may give the bytes up as it would any other activation.
+            if functorch_config.activation_memory_budget == 1:
+                x.data.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
         else:
             self.recipes += [x.data, *group[0][0].recipe]
 
@@ -230,22 +244,18 @@ def _shared_input(work: _Rewrite, decision: Decision, matmul: Matmul) -> Operand
 
 
 def rewrite(graph: fx.Graph, decisions: Sequence[Decision]) -> None:
-    before = set(graph.nodes)
-    try:
+    with transaction(graph):
         work = _insert(graph, decisions)
-    except Exception:
-        graph.eliminate_dead_code(lambda node: node in before)
-        raise
-    for node in work.recipes:
-        node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
-        _recompute(node)
-    for old, new in work.results.items():
-        for view, restrided in (joining.restrided_views(old, new) or {}).items() if old in work.joined_weights else ():
-            view.meta["val"] = restrided
-        old.replace_all_uses_with(new)
-        graph.erase_node(old)
-    for decision in decisions:
-        if (group := decision.together.get("dgrad")) and decision.linear is group[0]:
-            joining.add_up([work.results[m.node] for linear in group for m in linear.matmuls if m.role == "dgrad"])
-    stable_topological_sort(graph)
-    graph.eliminate_dead_code(lambda node: node in before and (node.op != "call_function" or node.is_impure()))
+        forbid_recomputing_from_mutated_inputs(graph)
+        for node in work.recipes:
+            node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
+            _recompute(node)
+        for old, new in work.results.items():
+            if old in work.joined_weights:
+                for view, restrided in (joining.restrided_views(old, new) or {}).items():
+                    view.meta["val"] = restrided
+            old.replace_all_uses_with(new)
+            detach(old)
+        for decision in decisions:
+            if (group := decision.together.get("dgrad")) and decision.linear is group[0]:
+                joining.add_up([work.results[m.node] for linear in group for m in linear.matmuls if m.role == "dgrad"])

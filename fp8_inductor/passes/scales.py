@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 
 import torch
@@ -22,6 +22,7 @@ from fp8_inductor.passes.nodes import (
     is_backward,
     is_pointwise,
     is_tensor,
+    origin,
     same,
     shape,
 )
@@ -80,8 +81,10 @@ def epilogue_matmuls(node: fx.Node) -> list[fx.Node]:
 class Scales:
     """`is_fusable` says whether a matmul is to write FP8 from its epilogue, where a proof allows."""
 
-    def __init__(self, options: Options, ranges: Ranges, is_fusable: Callable[[fx.Node], bool]) -> None:
-        self._options, self._ranges, self._is_fusable = options, ranges, is_fusable
+    def __init__(
+        self, options: Options, ranges: Ranges, is_fusable: Callable[[fx.Node], bool], mutated: Collection[fx.Node]
+    ) -> None:
+        self._options, self._ranges, self._is_fusable, self._mutated = options, ranges, is_fusable, mutated
 
     def _given(self, linear: Linear, operand: str) -> float | None:
         bounds = [
@@ -105,12 +108,15 @@ class Scales:
         tight = proof and proof.cauchy_schwarz <= 1 and all(leaf.kind != "row_max" for leaf in proof.leaves)
         return proof if tight and self._is_fusable(matmuls[0]) else None
 
-    def choose(self, linear: Linear, operand: str, matrix: Matrix, reused: bool) -> Scale:
+    def choose(self, linear: Linear, operand: str, matrix: Matrix | None, reused: bool) -> Scale:
         """`reused`: the bytes may serve a weight gradient too, which shifts them by a ratio of row scales."""
         options = self._options
         dtype = E5M2 if operand == "grad_output" and options.grad_dtype == "e5m2" else E4M3
         given = self._given(linear, operand)
-        proof = None if given or operand == "weight" else self._proof(linear, matrix)
+        proof = None if given or operand == "weight" or matrix is None else self._proof(linear, matrix)
+        read = [node for leaf in proof.leaves for node in (leaf.node, leaf.gain) if node] if proof else []
+        if operand == "grad_output" and any(origin(node) in self._mutated for node in read):
+            proof = None  # backward would measure the new values
         guarded = proof is not None and options.scaling == "auto"
         per_row = not given and options.scaling != "tensorwise" and (guarded or proof is None or proof.per_row)
         pow2 = per_row and reused if options.pow2_scales == "auto" else bool(options.pow2_scales)

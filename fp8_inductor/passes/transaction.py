@@ -1,0 +1,37 @@
+"""Edits of a graph that happen whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+
+from torch import fx
+
+from fp8_inductor.internals import stable_topological_sort
+
+
+def detach(node: fx.Node) -> None:
+    """Takes an unused node off its inputs. Inside a transaction this stands for erasing, which cannot be undone."""
+    node.args, node.kwargs = (), {}
+
+
+@contextlib.contextmanager
+def transaction(graph: fx.Graph) -> Iterator[None]:
+    """New nodes may go anywhere: they are sorted at the end. After an exception the graph is as it was."""
+    before = {node: (node.args, node.kwargs, dict(node.meta)) for node in graph.nodes}
+    try:
+        yield
+        stable_topological_sort(graph)
+    except Exception:
+        for node, state in before.items():
+            node.args, node.kwargs, node.meta = state
+        added = [node for node in graph.nodes if node not in before]
+        for node in added:
+            detach(node)
+        for node in added:
+            graph.erase_node(node)
+        for earlier, later in itertools.pairwise(before):
+            earlier.append(later)
+        raise
+    graph.eliminate_dead_code(lambda node: node in before and (node.op != "call_function" or node.is_impure()))
