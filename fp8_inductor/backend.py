@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,14 +12,8 @@ from torch import fx
 
 from fp8_inductor import cache, debugging, reporting
 from fp8_inductor.diff.watch import Watcher
-from fp8_inductor.internals import (
-    RestartAnalysis,
-    SkipFrame,
-    cached_backends,
-    compile_fx,
-    functorch_config,
-    reset_cudagraph_trees,
-)
+from fp8_inductor.fallback import Compilation
+from fp8_inductor.internals import cached_backends, reset_cudagraph_trees, substituted
 from fp8_inductor.kernels.targets import detect
 from fp8_inductor.options import Options, parse
 from fp8_inductor.passes.inputs import describe_inputs
@@ -28,11 +21,6 @@ from fp8_inductor.passes.pipeline import Pipeline
 from fp8_inductor.passes.records import GraphRecord
 
 log = logging.getLogger("fp8_inductor")
-
-_PORTABLE = (
-    f"Our own kernels did not compile under torch {torch.__version__}, so FP8 runs on the library's matmuls and "
-    "Inductor's kernels, which is slower."
-)
 
 
 def check_devices(module: fx.GraphModule, record: GraphRecord) -> None:
@@ -78,43 +66,23 @@ class Backend:
         outlet = debugging.Outlet(ours)
         inputs = describe_inputs(module)
         key = cache.key(module, inputs, ours, inductor)
-        failure: Exception | None = None
-        compiled: Any
-        # Our kernels first, then the portable path, and last plain Inductor.
-        for portable in (False, True):
-            chosen = replace(ours, gemm_backend="library", kernels="inductor") if portable else ours
-            pipeline = (Watcher if outlet.is_open else Pipeline)(chosen, inputs)
-            pipeline.portable, record, variant = portable, pipeline.record, key + "-portable" * portable
-            check_devices(module, record)
-            self._announce(record, ours)
-            try:
-                # A hit in AOTAutograd's cache would skip the passes, and leave no diff. Generated code is still cached.
-                with functorch_config.patch({"enable_autograd_cache": False} if outlet.is_open else {}):
-                    patches = {**inductor, **pipeline.hooks(variant, inductor)}
-                    compiled = compile_fx(module, example_inputs, config_patches=patches)
-            except (RestartAnalysis, SkipFrame):
-                raise
-            except Exception as error:
-                if ours.strict or not pipeline.ran:
-                    raise
-                log.debug("Compiling the FP8 graph failed", exc_info=True)
-                failure = failure or error
-                continue
-            if pipeline.ran:
-                cache.save(variant, record)
-            else:
-                record = cache.load(variant) or _without_report(record)
-            if failure:
-                record.faults.append(f"{_PORTABLE} The cause: {_first_line(failure)}")
-            break
-        else:
-            compiled = compile_fx(module, example_inputs, config_patches=inductor)
-            _record_failure(record, _first_line(failure))
+        pipelines = []
+
+        def start(chosen: Options) -> Pipeline:
+            pipelines.append((Watcher if outlet.is_open else Pipeline)(chosen, inputs))
+            check_devices(module, pipelines[-1].record)
+            self._announce(pipelines[-1].record, ours)
+            return pipelines[-1]
+
+        compilation = Compilation(key, inductor, start, lambda record: self._announce(record, ours))
+        compiled, record = compilation.run(module, example_inputs, ours)
+        if substituted:
+            record.notices.append(f"This torch has no {' or '.join(substituted)}. FP8 runs all the same.")
         reporting.compiled[key] = record
         self._announce(record, ours)
         log.info("%s", reporting.Report([record], first=list(reporting.compiled).index(key)))
-        if isinstance(pipeline, Watcher):
-            outlet.publish(key, pipeline.history)
+        if isinstance(pipelines[-1], Watcher):
+            outlet.publish(key, pipelines[-1].history)
         return compiled
 
     def _announce(self, record: GraphRecord, options: Options) -> None:
@@ -132,25 +100,6 @@ class Backend:
         self._said.clear()
         if self._used_cudagraphs:
             reset_cudagraph_trees()
-
-
-def _first_line(error: object) -> str:
-    return str(error).strip().partition("\n")[0][:200]
-
-
-def _record_failure(record: GraphRecord, cause: str) -> None:
-    record.faults.append(f"A graph runs under plain Inductor, because its FP8 form did not compile: {cause}")
-    for row in record.matmuls:
-        if row.fp8:
-            row.fp8, row.reason, row.operands, row.kernel = False, f"the FP8 graph did not compile: {cause}", [], None
-
-
-def _without_report(record: GraphRecord) -> GraphRecord:
-    record.patterns = {}
-    record.notices.append(
-        "A graph came from a compile cache that holds no report for it, so its matmuls are not listed."
-    )
-    return record
 
 
 backend = Backend()

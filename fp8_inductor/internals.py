@@ -1,40 +1,84 @@
-"""The private torch names that the backend and the passes use. Those for lowering are in `kernels.inductor`."""
+"""The private torch names that the package uses, each looked up when it is first asked for.
 
-from torch._dispatch.python import enable_python_dispatcher
-from torch._dynamo import register_backend
-from torch._dynamo.eval_frame import cached_backends
-from torch._dynamo.exc import RestartAnalysis, SkipFrame
-from torch._dynamo.utils import counters
-from torch._functorch import config as functorch_config
-from torch._guards import detect_fake_mode
-from torch._inductor import config as inductor_config
-from torch._inductor import list_mode_options
-from torch._inductor.compile_fx import compile_fx
-from torch._inductor.cudagraph_trees import reset_cudagraph_trees
-from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch._inductor.decomposition import select_decomp_table
-from torch._inductor.pattern_matcher import stable_topological_sort
-from torch._inductor.runtime.cache_dir_utils import cache_dir
-from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._sympy.functions import FloorDiv
+A name that this torch lacks is no import error. It fails where it is used, and there a fallback is at hand.
+The names for Inductor's lowering are in `kernels.inductor`, which as a whole has a fallback.
+"""
 
-__all__ = [
-    "CustomGraphPass",
-    "FloorDiv",
-    "RestartAnalysis",
-    "SkipFrame",
-    "cache_dir",
-    "cached_backends",
-    "compile_fx",
-    "counters",
-    "detect_fake_mode",
-    "enable_python_dispatcher",
-    "functorch_config",
-    "inductor_config",
-    "list_mode_options",
-    "register_backend",
-    "reset_cudagraph_trees",
-    "select_decomp_table",
-    "stable_topological_sort",
-    "statically_known_true",
-]
+from __future__ import annotations
+
+import importlib
+import tempfile
+from collections import Counter, defaultdict
+from typing import Any, NoReturn
+
+import torch
+
+# By module. `ours=theirs` renames.
+_NAMES = {
+    "torch._dispatch.python": "enable_python_dispatcher",
+    "torch._dynamo": "register_backend dynamo_config=config pgo",
+    "torch._dynamo.convert_frame": "input_codes",
+    "torch._dynamo.eval_frame": "cached_backends OptimizedModule reset_code cache_entries=_debug_get_cache_entry_list",
+    "torch._dynamo.exc": "RestartAnalysis SkipFrame",
+    "torch._dynamo.utils": "counters",
+    "torch._functorch": "functorch_config=config",
+    "torch._guards": "detect_fake_mode",
+    "torch._inductor": "inductor_config=config list_mode_options",
+    "torch._inductor.compile_fx": "compile_fx compile_fx_inner",
+    "torch._inductor.cudagraph_trees": "reset_cudagraph_trees",
+    "torch._inductor.custom_graph_pass": "CustomGraphPass",
+    "torch._inductor.decomposition": "select_decomp_table",
+    "torch._inductor.pattern_matcher": "stable_topological_sort",
+    "torch._inductor.runtime.cache_dir_utils": "cache_dir",
+    "torch._subclasses.fake_tensor": "FakeTensorMode DataDependentOutputException DynamicOutputShapeException "
+    "UnsupportedOperatorException",
+    "torch.fx.experimental.symbolic_shapes": "statically_known_true",
+    "torch.utils._pytree": "tree_leaves",
+    "torch.utils._sympy.functions": "FloorDiv",
+}
+HOMES = {
+    name.partition("=")[0]: (module, name.rpartition("=")[2])
+    for module, names in _NAMES.items()
+    for name in names.split()
+}
+
+
+class _NeverRaised(Exception):
+    pass
+
+
+# Without these, FP8 still runs: at worst, a compile is not cached or the report lacks a note.
+_SUBSTITUTES: dict[str, Any] = {
+    "cached_backends": {},
+    "counters": defaultdict(Counter),
+    "reset_cudagraph_trees": lambda: None,
+    "cache_dir": tempfile.gettempdir,
+    "CustomGraphPass": type("CustomGraphPass", (), {}),
+    "RestartAnalysis": _NeverRaised,
+    "SkipFrame": _NeverRaised,
+}
+substituted: list[str] = []
+
+
+class _Missing:
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def __call__(self, *_: object, **__: object) -> NoReturn:
+        raise ImportError(f"torch {torch.__version__} has no {self._path}")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        self()
+
+
+def __getattr__(name: str) -> Any:
+    if name not in HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module, own_name = HOMES[name]
+    try:
+        found = getattr(importlib.__import__(module, fromlist=[own_name]), own_name)
+    except (ImportError, AttributeError):
+        found = _SUBSTITUTES.get(name, _Missing(f"{module}.{own_name}"))
+        substituted.extend([f"{module}.{own_name}"] if name in _SUBSTITUTES else [])
+    globals()[name] = found
+    return found

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8_inductor.kernels import ops
-from fp8_inductor.kernels.twins import ALIGNMENT, quantize_rows
+from fp8_inductor.kernels.twins import ALIGNMENT, dequantize, quantize_rows
 from fp8_inductor.names import is_adapter_name, is_head_name, matches
 
 FORMAT = 1
@@ -96,7 +96,9 @@ class StoredWeight(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        weight = ops.dequantize(self.weight_fp8, self.weight_scale, self.weight_dtype)
+        # An exported program holds only torch's own ops, and so runs where this package is not installed.
+        expand = dequantize if torch.compiler.is_exporting() else ops.dequantize
+        weight = expand(self.weight_fp8, self.weight_scale, self.weight_dtype)
         if self.weight_transposed:
             weight = weight.t()
         return weight if torch.compiler.is_compiling() else weight.as_subclass(_ReadOnly)

@@ -261,3 +261,15 @@ def test_lora_learns_on_a_stored_base_and_a_merge_is_refused(store_first):
         with pytest.raises(RuntimeError, match="Merge adapters"):
             model.merge_adapter(safe_merge=safe_merge)
     assert model(ids, labels=ids).loss == trained
+
+
+@pytest.mark.internals
+def test_an_exported_model_runs_without_this_package(tmp_path):
+    model = quantize_weights(nn.Sequential(nn.Linear(64, 48), nn.ReLU(), nn.Linear(48, 32)).bfloat16())
+    x = torch.randn(5, 64).bfloat16()
+    programs = [torch.export.export(model, (x,), strict=strict) for strict in (True, False)]
+    for program in programs:
+        assert "fp8_inductor." not in program.graph_module.code and torch.equal(program.module()(x), model(x))
+        assert sum(tensor.dtype == torch.uint8 for tensor in program.state_dict.values()) == 2
+    package = torch._inductor.aoti_compile_and_package(programs[1], package_path=str(tmp_path / "model.pt2"))
+    torch.testing.assert_close(torch._inductor.aoti_load_package(package)(x), model(x), rtol=0.02, atol=0.01)

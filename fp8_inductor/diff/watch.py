@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import fx
 
@@ -36,6 +37,10 @@ class Watcher(Pipeline):
         self.history = History(self.record, {})
         self._camera = Camera()
         self._pass = "linears"
+
+    def autograd_settings(self) -> dict[str, Any]:
+        """A hit in AOTAutograd's cache would skip the passes, and leave no diff. Generated code is still cached."""
+        return super().autograd_settings() | {"enable_autograd_cache": False}
 
     def convert_linears(self, graph: fx.Graph) -> None:
         self._pass = "linears"

@@ -7,9 +7,7 @@ import hashlib
 import linecache
 from typing import Any
 
-import triton
-import triton.language as tl
-from triton.language.extra import libdevice
+from fp8_inductor.kernels.triton_or_stub import libdevice, tl, triton
 
 
 @triton.jit

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
-from fp8_inductor.kernels import twins
+from fp8_inductor.kernels import ops, twins
 
 MOST_GROUPS = 1023  # the library's limit
 
@@ -54,3 +55,4 @@ _library.impl("grouped_scaled_mm", twin, "CPU")
 _library.impl("grouped_scaled_mm", _through_library, "CUDA")
 torch.library.register_fake("fp8_inductor::grouped_scaled_mm", _fake, lib=_library)
 grouped_scaled_mm = torch.ops.fp8_inductor.grouped_scaled_mm.default
+register_flop_formula(torch.ops.fp8_inductor.grouped_scaled_mm)(ops.matmul_flops)

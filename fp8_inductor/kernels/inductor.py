@@ -8,7 +8,6 @@ from typing import Any
 
 import sympy
 import torch
-import triton
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._inductor import config as inductor_config
 from torch._inductor import ir
@@ -19,6 +18,7 @@ from torch._inductor.virtualized import V
 
 from fp8_inductor.kernels import device, ops, probe, specialized
 from fp8_inductor.kernels.program import Choice, Extent, Layout
+from fp8_inductor.kernels.triton_or_stub import triton
 
 __all__ = [
     "SymbolicGridFn",

@@ -5,10 +5,12 @@ Each runs its twin when called. In a GPU graph the fuse pass replaces them with 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.flop_counter import register_flop_formula
 
 from fp8_inductor.kernels import twins
 
@@ -61,3 +63,11 @@ scaled_mm = _define(
     _fake_scaled_mm,
 )
 dequantize = _define(twins.dequantize, "(Tensor data, Tensor scale, ScalarType dtype) -> Tensor", _fake_cast)
+
+
+def matmul_flops(a: torch.Size, _: torch.Size, b: torch.Size, *__: Any, **___: Any) -> int:
+    """Under a memory budget, the partitioner weighs by this what to compute again."""
+    return 2 * math.prod(a) * b[-2]
+
+
+register_flop_formula(torch.ops.fp8_inductor.scaled_mm)(matmul_flops)

@@ -7,11 +7,11 @@ import logging
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-import triton
 
 from fp8_inductor.kernels import epilogue, specialized, twins
 from fp8_inductor.kernels.eager import EagerHost
 from fp8_inductor.kernels.program import Output, Program, Source, Value, apply
+from fp8_inductor.kernels.triton_or_stub import HAS_TRITON, triton
 
 log = logging.getLogger("fp8_inductor")
 
@@ -42,6 +42,8 @@ def _attempt(where: torch.device) -> None:
 @functools.cache
 def specializes(where: torch.device) -> bool:
     """A Hopper card runs the kernel and checks it. For any other device it is enough that it compiles."""
+    if not HAS_TRITON:
+        return True  # the plan is for another machine
     runs = where.type == "cuda" and torch.cuda.is_available() and torch.cuda.get_device_capability(where)[0] == 9
     try:
         # A thread of its own is outside the compiler's fake tensors and the caller's autocast.

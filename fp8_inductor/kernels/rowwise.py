@@ -12,8 +12,6 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
-import triton
-
 from fp8_inductor.kernels.program import Choice, Host, Output, Program, Value, ceil_div, is_static
 from fp8_inductor.kernels.writer import Writer, column_mask, indent
 
@@ -24,11 +22,15 @@ _NARROWEST_CHUNK = 128
 _SHARED_MEMORY = 200_000
 
 
+def _next_power_of_2(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
 def _chunks(width: int) -> tuple[int, int]:
     """Their number and size: those that hold the least past the row's end."""
     if width > WIDEST_BLOCK:
         return 1, _STEP
-    whole = triton.next_power_of_2(width)
+    whole = _next_power_of_2(width)
     sizes = [whole, *(size for size in (whole // 2, whole // 4, whole // 8) if size >= _NARROWEST_CHUNK)]
     return min(((-(-width // size), size) for size in sizes), key=math.prod)
 
@@ -136,7 +138,7 @@ def _choices(program: Program, host: Host) -> list[Choice]:
 
     def choice(elements: int, per_thread: int, stages: int = 1, resident: int = 0) -> Choice:
         rows = min(_floor_power_of_2(elements // held), few)
-        warps = min(32, triton.next_power_of_2(-(-rows * held // (32 * per_thread))))
+        warps = min(32, _next_power_of_2(-(-rows * held // (32 * per_thread))))
         programs = ceil_div(program.rows, rows)
         if resident:
             programs = min(resident * host.multiprocessors, ceil_div(program.rows_hint, rows))

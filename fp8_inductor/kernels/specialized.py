@@ -11,12 +11,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
-from triton.backends.compiler import GPUTarget
 
 from fp8_inductor.kernels import device
 from fp8_inductor.kernels.pointwise import TRITON_TYPES
+from fp8_inductor.kernels.triton_or_stub import tl, triton
 
 # Three groups of four warps share a multiprocessor's registers at the start. The feeding one then gives most of its up.
 _OPTIONS = {"num_warps": 4, "maxnreg": 168}
@@ -60,6 +58,7 @@ def build(source: str, tensors: tuple[tuple[torch.dtype, bool], ...], card: int 
     A kernel is loaded on one card, so each `card` gets its own.
     """
     try:
+        from triton.backends.compiler import GPUTarget
         from triton.experimental.gluon._runtime import GluonASTSource
 
         kernel = device.define(source, _namespace())

@@ -7,10 +7,10 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
-from triton.runtime.errors import OutOfResources
 
 from fp8_inductor.kernels import streaming, template, twins
 from fp8_inductor.kernels.eager import EagerHost, race
+from fp8_inductor.kernels.triton_or_stub import triton
 from fp8_inductor.kernels.tuning import Entry, Shape, Tile, candidates
 
 _TOLERANCE = 0.02  # far above what the order of a sum changes, and far below what a misplaced tile does
@@ -55,7 +55,7 @@ def time_shape(shape: Shape, tiles: Sequence[Tile]) -> dict[Tile | None, float]:
     for tile in (None, *tiles):
         try:
             runs, results = zip(*(_prepared(tile, tensors) for tensors in sets), strict=True)
-        except OutOfResources:
+        except triton.OutOfResources:
             continue
         if not (results[0] - want).norm() <= _TOLERANCE * want.norm():
             raise RuntimeError(f"{tile!r} gave a wrong result for the shape {shape}.")

@@ -242,5 +242,5 @@ def fuse(
         for node in present(ops.scaled_mm):
             _lower_matmul(node, target, picker)
         for node in present(*ops.TWINS):
-            inline(node)
+            inline(node, ops.TWINS[node.target])
         graph.eliminate_dead_code()

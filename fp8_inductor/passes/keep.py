@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from torch import fx
 
+from fp8_inductor.internals import functorch_config
+from fp8_inductor.kernels import ops
 from fp8_inductor.passes.builder import value
 from fp8_inductor.passes.inputs import Input
 from fp8_inductor.passes.nodes import first_input, hint, is_backward, is_copy, is_pointwise, is_tensor, origin, shape
@@ -70,3 +72,26 @@ class Keeper:
             seen.update(fresh)
             pending += fresh
         return steps if len(read) <= _MOST_TENSORS_READ else None
+
+
+def credit_memory_budget(graph: fx.Graph, kept: Mapping[fx.Node, bool]) -> None:
+    """Makes `activation_memory_budget` mean about the bytes that it means without FP8.
+
+    The budget is a share of what backward keeps by default, and FP8 has cut that already. Taken of the smaller amount,
+    a mild budget could be met only by running matmuls again. `kept` has each cast input, and whether its bytes stay.
+    """
+    budget = functorch_config.activation_memory_budget
+    if not 0 < budget < 1 or any("memory_budget" in node.meta for node in graph.nodes):
+        return
+    forward = [node for node in graph.nodes if node.op == "call_function" and not is_backward(node) and is_tensor(node)]
+    opaque = [node for node in forward if not (is_copy(node) or is_pointwise(node) or node.target is ops.cast)]
+    in_fp8 = sum(_bytes(cast) for cast, stays in kept.items() if stays)
+    at_most = sum(map(_bytes, opaque)) + in_fp8
+    sources = {origin(first_input(cast)) for cast in kept}
+    freed = sum(_bytes(source) for source in sources if is_pointwise(source)) - in_fp8
+    if freed > 0:
+        next(iter(graph.nodes)).meta["memory_budget"] = min(1.0, budget * (1 + freed / max(1, at_most)))
+
+
+def _bytes(node: fx.Node) -> int:
+    return hint(value(node).numel()) * int(value(node).dtype.itemsize)

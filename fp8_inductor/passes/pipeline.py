@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fp8_inductor.internals import CustomGraphPass, inductor_config
+from fp8_inductor.internals import CustomGraphPass, functorch_config, inductor_config
 from fp8_inductor.kernels.targets import Target, detect
 from fp8_inductor.kernels.tuning import Picker
 from fp8_inductor.names import matches
@@ -72,6 +72,7 @@ class Pipeline:
         self.picker = Picker(options.gemm_backend, options.swizzle, options.tuning_table)
         self.record = records.GraphRecord(patterns={f"{key} {glob!r}": False for key, glob in options.patterns})
         self.ran = False
+        self._knows_inputs = not inputs
         self.portable = False  # leave out all that needs Inductor's lowering interface
 
     def hooks(self, key: str, inductor: dict[str, Any]) -> dict[str, Hook]:
@@ -84,8 +85,21 @@ class Pipeline:
             name: Hook(run, key, inductor.get(name, getattr(inductor_config, name))) for name, run in stages.items()
         }
 
+    def autograd_settings(self) -> dict[str, Any]:
+        """The partitioner takes an op that it does not know for a free one, unless it is told otherwise."""
+        return {"is_non_builtin_to_include": True} if hasattr(functorch_config, "is_non_builtin_to_include") else {}
+
+    def finish(self) -> None:
+        """A subgraph's inputs are never described. If no graph's were, torch has changed."""
+        if self.record.matmuls and not self._knows_inputs:
+            reason = f"torch {torch.__version__} does not say which of a graph's inputs are parameters"
+            self.record.faults.append(f"Linears may run without FP8, because {reason}.")
+            for row in self.record.matmuls:
+                row.reason = row.reason and reason
+
     def convert_linears(self, graph: fx.Graph) -> None:
         self.ran = True
+        self._knows_inputs |= bool(locate_inputs(graph, self.inputs))
         _tag_backward(graph)
         self._convert(graph, last=False)
         self.convert_grouped(graph)
@@ -108,8 +122,10 @@ class Pipeline:
             if self.options.strict:
                 raise
             log.debug("The pass for grouped matmuls failed", exc_info=True)
-            self.record.faults.append(f"Grouped matmuls run without FP8, because their pass failed: {error!r}")
-            self._leave(nodes, f"the passes failed: {error!r}")
+            self.record.faults.append(
+                f"Grouped matmuls run without FP8, because their pass failed: {records.cause_of(error)}"
+            )
+            self._leave(nodes, f"the passes failed: {records.cause_of(error)}")
 
     def convert_batched(self, graph: fx.Graph) -> None:
         """By now Inductor has had its chance to turn batched matmuls into fused attention."""
@@ -144,8 +160,10 @@ class Pipeline:
             if self.options.strict:
                 raise
             log.debug("The FP8 passes failed", exc_info=True)
-            self.record.faults.append(f"A graph runs without FP8, because the passes failed on it: {error!r}")
-            self._leave(waiting if last else matmuls, f"the passes failed: {error!r}")
+            self.record.faults.append(
+                f"A graph runs without FP8, because the passes failed on it: {records.cause_of(error)}"
+            )
+            self._leave(waiting if last else matmuls, f"the passes failed: {records.cause_of(error)}")
 
     def _leave(self, nodes: Sequence[fx.Node], reason: str) -> None:
         self.record.matmuls += [records.describe_left(node, reason) for node in nodes]

@@ -6,18 +6,31 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fp8_inductor.internals import select_decomp_table
 from fp8_inductor.kernels import library, ops
+from fp8_inductor.kernels.grouped import grouped_scaled_mm
 from fp8_inductor.passes.builder import fake_mode, value
 from fp8_inductor.passes.nodes import first_input
 
 
-def inline(node: fx.Node) -> None:
-    """Replaces one of our ops with the ATen ops of its twin, or a matmul with the library's."""
-    function: Callable[..., Any] = library.scaled_mm if node.target is ops.scaled_mm else ops.TWINS[node.target]
+def _widened_mm(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Any, dtype: Any, _: bool) -> Tensor:
+    """bf16 holds every FP8 value exactly."""
+    product = (a.bfloat16() @ b.bfloat16().mT) * b_scale.mT * a_scale
+    return (product if bias is None else product + bias).to(dtype)
+
+
+def _widened_grouped_mm(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, ends: Tensor, _: bool) -> Tensor:
+    return torch._grouped_mm((a.float() * a_scale).bfloat16(), (b.float() * b_scale).bfloat16().mT, ends)
+
+
+_WITHOUT_FP8_MATMULS = {ops.scaled_mm: _widened_mm, grouped_scaled_mm: _widened_grouped_mm}
+
+
+def inline(node: fx.Node, function: Callable[..., Any]) -> None:
+    """Replaces a node with the ATen ops that `function` runs on its arguments."""
     sources = node.all_input_nodes
 
     def call(*tensors: torch.Tensor) -> Any:
@@ -32,8 +45,10 @@ def inline(node: fx.Node) -> None:
         old.replace_all_uses_with(result if old is node else result[old.args[1]])
 
 
-def spell_out(graph: fx.Graph) -> None:
-    """On the CPU the ops stay calls of their twins."""
-    for node in [node for node in graph.nodes if node.target in ops.TWINS and value(first_input(node)).is_cuda]:
-        inline(node)
+def spell_out(graph: fx.Graph, fp8_matmuls: bool = True) -> None:
+    """With FP8 matmuls, which only a GPU has, the CPU's ops stay calls of their twins."""
+    functions = ops.TWINS | ({ops.scaled_mm: library.scaled_mm} if fp8_matmuls else _WITHOUT_FP8_MATMULS)
+    for node in list(graph.nodes):
+        if node.target in functions and (value(first_input(node)).is_cuda or not fp8_matmuls):
+            inline(node, functions[node.target])
     graph.eliminate_dead_code()

@@ -98,6 +98,13 @@ class GraphRecord:
         return cls(**{**data, "matmuls": matmuls, "other": [OpRecord(**row) for row in data["other"]]})
 
 
+def cause_of(error: BaseException) -> str:
+    """One line that is never empty, for a warning."""
+    error = getattr(error, "inner_exception", error)
+    first = str(error).strip().partition("\n")[0][:200]
+    return f"{type(error).__name__}: {first}".removesuffix(": ")
+
+
 def _size(size: Size) -> int | str:
     return size if isinstance(size, int) else int(size) if size.node.expr.is_number else str(size)
 

@@ -25,6 +25,7 @@ from fp8_inductor.kernels.twins import ALIGNMENT, E4M3
 from fp8_inductor.passes import joining, siblings
 from fp8_inductor.passes.builder import Builder, value
 from fp8_inductor.passes.casts import Caster, Operand, as_stored, swap
+from fp8_inductor.passes.keep import credit_memory_budget
 from fp8_inductor.passes.match import Linear, Matmul, Matrix, stored_weight
 from fp8_inductor.passes.mutation import forbid_recomputing_from_mutated_inputs
 from fp8_inductor.passes.nodes import (
@@ -95,6 +96,7 @@ class _Rewrite:
         self.joined_weights: dict[fx.Node, Operand] = {}  # by forward matmul
         self.results: dict[fx.Node, fx.Node] = {}
         self.recipes: list[fx.Node] = []
+        self.kept: dict[fx.Node, bool] = {}
 
     def input(self, decision: Decision, matmul: Matmul) -> Operand:
         build, linear = _builder(matmul, "cast input"), decision.linear
@@ -186,6 +188,7 @@ class _Rewrite:
         for (decision, matmul), gt in zip(group, grads, strict=True):
             self.multiply(decision, matmul, gt, xt)
         _keep_scale(x)
+        self.kept[x.data] = group[0][0].recipe is None
         if group[0][0].recipe is None:
             # Under a memory budget, the partitioner may give the bytes up as it would any other activation.
             if functorch_config.activation_memory_budget == 1:
@@ -247,6 +250,7 @@ def rewrite(graph: fx.Graph, decisions: Sequence[Decision]) -> None:
     with transaction(graph):
         work = _insert(graph, decisions)
         forbid_recomputing_from_mutated_inputs(graph)
+        credit_memory_budget(graph, work.kept)
         for node in work.recipes:
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
             _recompute(node)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from fp8_inductor.diff.snapshot import op_name
+from fp8_inductor.internals import tree_leaves
 from fp8_inductor.options import parse
 from fp8_inductor.passes.builder import RULE
 from fp8_inductor.passes.inputs import describe_inputs, locate_inputs
@@ -19,7 +20,6 @@ from fp8_inductor.passes.nodes import aten
 from fp8_inductor.passes.records import MatmulRecord, source_line
 from fp8_inductor.reporting import Report
 from fp8_inductor.tools.findings import Audit
-from fp8_inductor.tools.internals import tree_leaves
 from fp8_inductor.tools.nonfinite import Origin, Tracker
 from fp8_inductor.tools.probes import CASTS, PROBE, CastSite, MatmulSite, Probed
 from fp8_inductor.tools.replica import Call, shared, unnoticed

@@ -12,8 +12,8 @@ from typing import Any
 
 from torch import Tensor, fx
 
+from fp8_inductor.internals import tree_leaves
 from fp8_inductor.passes.match import MATMULS
-from fp8_inductor.tools.internals import tree_leaves
 from fp8_inductor.tools.probes import FP8_MATMULS
 
 

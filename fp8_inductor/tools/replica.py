@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fp8_inductor.tools.internals import (
+from fp8_inductor.internals import (
     OptimizedModule,
     cache_entries,
     dynamo_config,

@@ -16,19 +16,20 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fp8_inductor.backend import check_devices
 from fp8_inductor.diff.watch import History, Watcher
-from fp8_inductor.internals import compile_fx, functorch_config
+from fp8_inductor.internals import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+    UnsupportedOperatorException,
+    compile_fx,
+    functorch_config,
+)
 from fp8_inductor.options import Options, parse
 from fp8_inductor.passes.inputs import describe_inputs
 from fp8_inductor.passes.nodes import aten
 from fp8_inductor.passes.pipeline import Hook, Pipeline, is_subgraph
 from fp8_inductor.passes.records import GraphRecord, is_users
 from fp8_inductor.tools import kernel_text
-from fp8_inductor.tools.internals import (
-    DataDependentOutputException,
-    DynamicOutputShapeException,
-    FakeTensorMode,
-    UnsupportedOperatorException,
-)
 from fp8_inductor.tools.replica import Call, shared, unnoticed
 
 _NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, UnsupportedOperatorException)
@@ -71,10 +72,12 @@ class Trace:
         check_devices(module, pipeline.record)
         pipeline.record.notices.clear()  # They are about running the compiled graph.
         compiled: Any = None
-        uncached = functorch_config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True)
+        at_once = {"enable_autograd_cache": False, "force_non_lazy_backward_lowering": True}
+        uncached = functorch_config.patch(pipeline.autograd_settings() | at_once)
         with uncached, contextlib.suppress(_Planned):
             patches = {**self.inductor, **hooks}
             compiled = compile_fx(module, example_inputs, inner_compile=inner_compile or _never, config_patches=patches)
+        pipeline.finish()
         if pipeline.record.faults and self.options.strict:
             raise RuntimeError(f"{pipeline.record.faults[0]} (This is an error because fp8.strict is set.)")
         self._note_break(module)

@@ -1,14 +1,13 @@
 """Runs the backend's graphs as they leave the partitioner, in place of Inductor's generated code."""
 
 import contextlib
-import functools
 from unittest import mock
 
 import torch
 from torch._functorch import config as functorch_config
 from torch._inductor.compile_fx import compile_fx
 
-import fp8_inductor.backend
+from fp8_inductor import fallback
 from fp8_inductor.kernels import ops
 
 
@@ -66,9 +65,11 @@ def graphs_run_by(prepare):
         boxed._boxed_call = True
         return boxed
 
-    replacement = functools.partial(compile_fx, inner_compile=inner_compile)
+    def compile_plainly(module, example_inputs, patches):
+        return compile_fx(module, example_inputs, inner_compile, patches)
+
     with (
-        mock.patch.object(fp8_inductor.backend, "compile_fx", replacement),
+        mock.patch.multiple(fallback, compile_fx_inner=inner_compile, compile_plainly=compile_plainly),
         functorch_config.patch(enable_autograd_cache=False),
     ):
         yield graphs

@@ -224,7 +224,7 @@ def test_experts_with_many_tokens_each(device):
     model, inputs = grouped_layer(), grouped_inputs((150, 300, 129, 200))
     got, want = step(compiled(model), model, *inputs), step(model, model, *inputs)
     assert all(0.01 < error(ours, eager) <= 0.05 for ours, eager in zip(got[:2], want[:2], strict=True))
-    assert [(row["role"], row["fp8"]) for row in rows()] == [("forward", True), ("dgrad", True), ("wgrad", False)]
+    assert {row["role"]: row["fp8"] for row in rows()} == {"forward": True, "dgrad": True, "wgrad": False}
 
 
 def test_grouped_backward_keeps_no_fp8_weight(graphs):

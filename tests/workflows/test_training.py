@@ -5,7 +5,10 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 import fp8_inductor
-from tests.support.yardstick import Yardstick, error
+from fp8_inductor.kernels import ops
+from tests.support.cases import fp8
+from tests.support.programs import gelu_block
+from tests.support.yardstick import Yardstick, error, step
 from tests.workflows.common import (
     LLAMA_LINEARS,
     converted,
@@ -158,3 +161,24 @@ def test_adapters_swap_and_merge(graphs, recipe):
     else:
         model.merge_adapter()
         assert error(assert_close_to_eager(logits), adapted) < 0.1
+
+
+@pytest.mark.internals
+@pytest.mark.parametrize(
+    ("setting", "again"),
+    [
+        ({"activation_memory_budget": 0.9}, 0),
+        ({"aggressive_recomputation": True}, 0),
+        ({"activation_memory_budget": 0.1}, 1),
+    ],
+    ids=str,
+)
+def test_the_partitioner_repeats_matmuls_only_where_it_would_without_fp8(graphs, setting, again):
+
+    (model, inputs), matmuls = gelu_block(128), (ops.scaled_mm, torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+    with torch._functorch.config.patch(setting):
+        for options in ({"skip": "*"}, {}):
+            step(fp8(model, **options), model, *inputs)
+    plain, ours = (sum(node.target in matmuls for node in each.graph.nodes) - 8 for each in graphs.backward)
+    assert graphs.fp8_matmuls == 12 + ours
+    assert bool(ours) == bool(plain) == bool(again)
