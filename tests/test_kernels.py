@@ -11,7 +11,7 @@ from fp8_inductor.kernels.eager import EagerHost
 from fp8_inductor.kernels.program import Output, Program, Source, Value, apply
 from fp8_inductor.kernels.tuning import Picker
 from tests.support.interpreter import InterpreterHost
-from tests.support.lockstep import through_kernels
+from tests.support.lockstep import TOLERANCE, through_kernels
 from tests.support.programs import PROGRAMS, Case
 from tests.support.running import through_twins
 from tests.support.yardstick import error, step
@@ -27,9 +27,9 @@ def test_each_kernel_matches_its_twins(name, where):
         model, inputs = case.build()
     with through_kernels(where, Picker(case.options.get("fp8.gemm_backend", "auto"))) as graphs:
         case.run(model, inputs)
-    # A last-bit difference flips the odd FP8 rounding, each worth 6% of one element. FP8's own error is 4% and up.
-    assert [pair for pair in graphs.errors if not pair[0] < 0.01] == []
+    assert [pair for pair in graphs.errors if not pair[0] < TOLERANCE] == []
     assert graphs.errors and set(case.kernels) <= set(map(name_of, graphs.sources))
+    assert not name.startswith("template") or "fp8_template" in map(name_of, graphs.sources)
 
 
 @pytest.mark.gpu

@@ -1,6 +1,9 @@
 """Runs the generated kernels in Triton's interpreter, which checks their indexing and arithmetic without a GPU."""
 
 import contextlib
+import dataclasses
+import functools
+import re
 import types
 from unittest import mock
 
@@ -9,7 +12,11 @@ import sympy
 import torch
 import triton
 import triton.language as tl
+from triton._C.libtriton import ir
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
 from triton.runtime import interpreter
+from triton.runtime.jit import mangle_type
 
 from fp8_inductor.kernels import device, probe, twins
 from fp8_inductor.kernels.program import Layout
@@ -50,6 +57,77 @@ def _call_interpreted(self, *args, **kwargs):
     return interpreter.InterpretedFunction(self.fn).rewrite()(*args, **kwargs)
 
 
+def _range(*bounds):
+    """The compiler's loop variable is a tensor."""
+    return map(interpreter.interpreter_semantic.to_tensor, range(*bounds))
+
+
+def _remembering(initialize, key):
+    """An `__init__` that works each distinct object out once."""
+    known = {}
+
+    def remembered(self, *args):
+        if (name := key(*args)) not in known:
+            initialize(self, *args)
+            known[name] = dict(vars(self))
+        vars(self).update(known[name])
+
+    return remembered
+
+
+_new_block_type = _remembering(tl.block_type.__init__, lambda element, shape: (element.name, *map(int, shape)))
+_new_tensor = _remembering(tl.tensor.__init__, lambda handle, kind: kind.name)
+
+
+def _numpy_dtype(kind, own=interpreter._get_np_dtype, known={}):  # noqa: B006
+    if kind.name not in known:
+        known[kind.name] = own(kind)
+    return known[kind.name]
+
+
+def _tensor(self, handle, type):
+    _new_tensor(self, None, type)
+    self.handle, self.type, self.dtype = handle, type, type.scalar
+
+
+@contextlib.contextmanager
+def _fast_interpreter():
+    """Most of its time goes on the types of values, and on checks for overflow whose results it throws away."""
+    builder, semantic = interpreter.interpreter_builder, type(interpreter.interpreter_semantic)
+    own_broadcast = semantic.broadcast_impl_value
+
+    def broadcast(self, a, b):
+        alike = a.type.is_block() and b.type.is_block() and a.type.shape.values == b.type.shape.values
+        return (a, b) if alike else own_broadcast(self, a, b)
+
+    with (
+        mock.patch.object(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False)),
+        mock.patch.object(tl.block_type, "__init__", _new_block_type),
+        mock.patch.object(tl.tensor, "__init__", _tensor),
+        mock.patch.object(interpreter, "_get_np_dtype", _numpy_dtype),
+        mock.patch.object(semantic, "broadcast_impl_value", broadcast),
+    ):
+        yield
+
+
+_type_checked = set()
+
+
+def _type_check(source, arguments, constants):
+    """Runs the compiler's front end, which refuses much that the interpreter lets through."""
+    signature = {name: mangle_type(each) for name, each in arguments.items()}
+    if (key := (re.sub(r"\b\d+\b", "", source), *signature.values())) in _type_checked:
+        return  # it differs from an earlier kernel only in its sizes
+    target = GPUTarget("cuda", 90, 32)
+    backend, context = make_backend(target), ir.context()
+    options = backend.parse_options({"sanitize_overflow": False})
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    program = ASTSource(device.jit(source), signature | dict.fromkeys(constants, "constexpr"), constants)
+    program.make_ir(target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context)
+    _type_checked.add(key)
+
+
 @contextlib.contextmanager
 def _faithful_interpreter():
     builder, patch_tensor = interpreter.InterpreterBuilder, interpreter._patch_lang_tensor
@@ -81,6 +159,16 @@ def _faithful_interpreter():
         yield
 
 
+@functools.cache
+def _interpreted(source):
+    namespace = {**device.NAMESPACE, "approximate_tanh": _tanh, "libdevice": types.SimpleNamespace(tanh=_tanh)}
+    namespace["to_bfloat16"] = lambda x: x.to(tl.bfloat16)
+    namespace["sigmoid"] = lambda x: 1.0 / (1.0 + tl.exp(x * -1.0))
+    namespace["range"] = _range
+    namespace["core"] = tl.core  # the interpreter patches the modules that it sees, and tl.sum calls into this one
+    return interpreter.InterpretedFunction(device.define(source, namespace))
+
+
 class InterpreterHost:
     multiprocessors = 2
     tune = specializes = False
@@ -103,11 +191,7 @@ class InterpreterHost:
 
     def launch(self, source, arguments, choices):
         self.sources.append(source)
-        namespace = {**device.NAMESPACE, "approximate_tanh": _tanh, "libdevice": types.SimpleNamespace(tanh=_tanh)}
-        namespace["to_bfloat16"] = lambda x: x.to(tl.bfloat16)
-        namespace["sigmoid"] = lambda x: 1.0 / (1.0 + tl.exp(x * -1.0))
-        namespace["core"] = tl.core  # the interpreter patches the modules that it sees, and tl.sum calls into this one
-        kernel = interpreter.InterpretedFunction(device.define(source, namespace))
         held = {name: each if torch.is_tensor(each) else self.number(each) for name, each in arguments.items()}
-        with _faithful_interpreter():
-            kernel[tuple(map(self.number, choices[0].grid))](**held, **choices[0].constants)
+        _type_check(source, held, choices[0].constants)
+        with _fast_interpreter(), _faithful_interpreter():
+            _interpreted(source)[tuple(map(self.number, choices[0].grid))](**held, **choices[0].constants)

@@ -10,12 +10,22 @@ import torch
 
 from fp8_inductor.kernels import ops, probe, twins
 from fp8_inductor.kernels.eager import EagerHost
+from fp8_inductor.kernels.pointwise import FP8
 from fp8_inductor.kernels.targets import TARGETS
 from fp8_inductor.kernels.tuning import Picker
+from fp8_inductor.passes.frame import op_name
 from fp8_inductor.passes.fuse import fuse
 from tests.support.interpreter import InterpreterHost
 from tests.support.running import Run, graphs_run_by
+from tests.support.template import run_template
 from tests.support.yardstick import error
+
+aten = torch.ops.aten
+# A last-bit difference flips the odd FP8 rounding, each worth 6% of one element. FP8's own error is 4% and up.
+TOLERANCE = 0.01
+_TARGET = TARGETS["h200"]
+_WIDE = (torch.float32, torch.float16, torch.bfloat16)
+_INEXACT = {"add", "sub", "mul", "div", "sum", "mean", "exp", "tanh", "sigmoid", "erf", "rsqrt", "scaled_mm"}
 
 
 class _GpuHost(EagerHost):
@@ -46,17 +56,77 @@ class _GpuHost(EagerHost):
         self._at_once(source)
 
 
-class _Lockstep(Run):
-    def __init__(self, module, graphs, want, host):
+class _Twins(Run):
+    """Keeps every value, and changes no input."""
+
+    def __init__(self, module):
+        super().__init__(module, [])
+        self.garbage_collect_values = False
+        self.nodes = list(module.graph.nodes)
+
+    def call_function(self, target, args, kwargs):
+        return args[0] if target is aten.copy_.default else super().call_function(target, args, kwargs)
+
+    def __getitem__(self, position):
+        return self.env[self.nodes[position]]
+
+    def jittered(self, position, given, generator):
+        """A value computed again from those at the positions `given`, with each sum and product a last bit off."""
+        values = {self.nodes[each]: self[each] for each in given}
+
+        def compute(node):
+            if node not in values and node.op == "call_function":
+                result = self.call_function(node.target, *torch.fx.map_arg((node.args, node.kwargs), compute))
+                if torch.is_tensor(result) and result.dtype in _WIDE and op_name(node) in _INEXACT:
+                    noise = torch.randn(result.shape, generator=generator).to(result.device)
+                    result = (result * (1 + torch.finfo(result.dtype).eps * noise)).to(result.dtype)
+                values[node] = result
+            return values.get(node, self.env[node])
+
+        return compute(self.nodes[position])
+
+
+def _distance(got, want):
+    """Masks hold infinities, which must be in the same places."""
+    same = (got == want) | (got.isnan() & want.isnan())
+    got, want = (torch.where(same & ~want.isfinite(), 0, each) for each in (got, want))
+    return error(got, want) if want.any() else float(got.norm())
+
+
+class _Kernels(Run):
+    def __init__(self, module, graphs, host, picker):
         super().__init__(module, graphs.ran)
-        self.want, self.errors, self.host = want, graphs.errors, host
-        self.ours = {}  # the results of the latest launch
+        self.graphs, self.host, self.picker = graphs, host, picker
 
     def run_node(self, node):
         result = super().run_node(node)
         if isinstance(node.meta.get("val"), torch.SymInt) and node.op == "placeholder":
             self.host.symbols[node.meta["val"].node.expr] = result
-        if not any(hasattr(source.target, "kernel") for source in node.all_input_nodes):
+        return result
+
+    def call_function(self, target, args, kwargs):
+        if hasattr(target, "kernel"):
+            return target.kernel([arg.contiguous() if arg.dtype in FP8 else arg for arg in args], self.host)
+        if target.__name__ != "fp8_mm":
+            return super().call_function(target, args, kwargs)
+        a, _, b, *_, fast = args
+        sizes = a.size(-2), b.size(-2), a.size(-1)
+        tile = self.picker.pick(sizes, _TARGET, fast=fast, batched=a.dim() == 3, may_stream=False)
+        return run_template(*args, tile, self.host) if tile else twins.scaled_mm(*args)
+
+
+class _Lockstep(_Kernels):
+    def __init__(self, module, graphs, host, picker, want):
+        super().__init__(module, graphs, host, picker)
+        self.want = want
+        self.ours = {}  # the results of the latest launch
+
+    def run_node(self, node):
+        result = super().run_node(node)
+        launch = next((source for source in node.all_input_nodes if hasattr(source.target, "kernel")), None)
+        if hasattr(node.target, "kernel"):
+            self.ours = {}
+        if launch is None and getattr(node.target, "__name__", "") != "fp8_mm":
             return result
         want = self.want[node.meta["twin"]]
         assert (result.shape, result.dtype) == (want.shape, want.dtype)
@@ -64,35 +134,47 @@ class _Lockstep(Run):
         if (scale := node.meta.get("scale")) in self.ours:
             # A maximum's last bit can double a power-of-2 scale. The bytes then halve, and mean the same.
             got = got * (self.ours[scale] / self.want[scale])
-        self.errors.append((error(got, want.float()) if want.float().any() else got.norm(), node))
+        distance = _distance(got, want.float())
+        self.graphs.errors.append((distance, node))
+        if not distance < TOLERANCE and not distance < TOLERANCE + 3 * self._sensitivity(node, launch or node):
+            self.graphs.faults.append(f"{self.want.nodes[node.meta['twin']].format_node()} is {distance:.1%} off")
         return want
 
-    def call_function(self, target, args, kwargs):
-        if hasattr(target, "kernel"):
-            self.ours = {}
-            return target.kernel([arg.contiguous() if arg.itemsize == 1 else arg for arg in args], self.host)
-        return twins.scaled_mm(*args) if target.__name__ == "fp8_mm" else super().call_function(target, args, kwargs)
+    def _sensitivity(self, node, launch):
+        """How far the last bits of the steps inside a kernel move its result: far, if a sum cancels."""
+        given = [source.meta["twin"] for source in launch.all_input_nodes if "twin" in source.meta]
+        position, generator = node.meta["twin"], torch.Generator().manual_seed(0)
+        draws = (self.want.jittered(position, given, generator) for _ in range(8))
+        return max(_distance(draw.float(), self.want[position].float()) for draw in draws)
 
 
-def through_kernels(device="cpu", picker=None, own_kernels=True):
-    """As `through_twins`, after the fuse pass. The result has each launch's `sources`, and each result's `errors`."""
+def through_kernels(device="cpu", picker=None, own_kernels=True, in_step=True):
+    """As `through_twins`, after the fuse pass. Without `in_step`, the kernels go on with each other's results.
+
+    The result has each launch's `sources`, each result's `errors`, the `faults` among those that last bits do not
+    explain, and the number of FP8 `matmuls` that ran.
+    """
+    picker = picker or Picker()
 
     def prepare(module, graphs):
-        vars(graphs).setdefault("sources", [])
-        vars(graphs).setdefault("errors", [])
-        plain = torch.fx.GraphModule(module, copy.deepcopy(module.graph))
+        for name, empty in {"sources": [], "errors": [], "faults": [], "matmuls": 0}.items():
+            vars(graphs).setdefault(name, empty)
+        matmuls = len(module.graph.find_nodes(op="call_function", target=ops.scaled_mm))
+        plain = torch.fx.GraphModule(module, copy.deepcopy(module.graph)) if in_step else None
         for position, node in enumerate(module.graph.nodes):
             node.meta["twin"] = position
             node.meta["scale"] = node.args[1].meta["twin"] if node.target is ops.cast else None
-        fuse(module.graph, lambda _: TARGETS["h200"], picker or Picker(), own_kernels)
+        fuse(module.graph, lambda _: _TARGET, picker, own_kernels)
         module.graph.lint()
 
         def run(*inputs):
-            reference = Run(plain, [])
-            reference.garbage_collect_values = False
-            reference.run(*inputs)
+            graphs.matmuls += matmuls
             host = (InterpreterHost if device == "cpu" else _GpuHost)({}, graphs.sources)
-            return _Lockstep(module, graphs, [reference.env[node] for node in plain.graph.nodes], host).run(*inputs)
+            if not in_step:
+                return _Kernels(module, graphs, host, picker).run(*inputs)
+            reference = _Twins(plain)
+            reference.run(*inputs)
+            return _Lockstep(module, graphs, host, picker, reference).run(*inputs)
 
         return run
 

@@ -1,11 +1,13 @@
 """An independent FP8 linear to measure against: every matmul rounds both operands afresh, along its inner axis."""
 
 import copy
+import random
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 aten = torch.ops.aten
+_MATMULS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
 
 
 def rounded(x, dim):
@@ -22,11 +24,32 @@ class Yardstick(TorchDispatchMode):
         self.leave = leave
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func in (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default):
+        if func in _MATMULS:
             *bias, a, b = args
             if a.numel() and b.numel() and not self.leave(a, b):
-                args = (*bias, rounded(a, -1), rounded(b, -2))
+                args = (*bias, self.rounded(a, -1), self.rounded(b, -2))
         return func(*args, **(kwargs or {}))
+
+    def rounded(self, x, dim):
+        return rounded(x, dim)
+
+
+class Dithered(Yardstick):
+    """Its scales are off by a random factor, so that each seed rounds differently, and about as well."""
+
+    def __init__(self, seed, per_row=True, e5m2_gradients=False):
+        super().__init__()
+        self.random, self.per_row, self.e5m2_gradients = random.Random(seed).random, per_row, e5m2_gradients
+        self.forward_operands = {}
+
+    def rounded(self, x, dim):
+        if torch._C._current_graph_task_id() < 0:
+            self.forward_operands[x.untyped_storage().data_ptr()] = x
+        is_gradient = x.untyped_storage().data_ptr() not in self.forward_operands
+        dtype = torch.float8_e5m2 if is_gradient and self.e5m2_gradients else torch.float8_e4m3fn
+        peak = x.float().abs().amax(dim if self.per_row else (-2, -1), keepdim=True).clamp_min(1e-30)
+        scale = peak * (2 ** self.random() / torch.finfo(dtype).max)
+        return ((x / scale).to(dtype).float() * scale).to(x.dtype)
 
 
 def error(got, want):

@@ -1,0 +1,1 @@
+"""A differential fuzzer for the GPU path. docs/testing.md says how to run it."""
