@@ -9,6 +9,7 @@ import fp8_inductor
 from bench.workloads import WORKLOADS
 from fp8_inductor.kernels.targets import TARGETS
 from fp8_inductor.kernels.tuning import HOPPER_TABLE, Entry, Picker, Tile, read_table, write_table
+from tests.support.programs import Lambda
 
 H200 = TARGETS["h200"]
 
@@ -49,6 +50,23 @@ def test_an_epilogue_is_planned_only_where_it_pays():
     assert proven(slower_memory) >= {("0.mlp.down", "input"), ("1.mlp.down", "input")}
 
 
+@pytest.mark.parametrize(
+    ("count", "tokens", "width", "options", "converted"),
+    [
+        (64, 3072, 2048, {"fp8.target": "h100"}, True),
+        (64, 3072, 2048, {"fp8.target": "h100", "fp8.gemm_backend": "library"}, False),
+        (64, 3072, 2048, {"fp8.target": "b200"}, False),
+        (12, 16384, 4096, {"fp8.target": "b200"}, True),
+    ],
+)
+def test_a_batch_through_the_library_is_priced_matrix_by_matrix(count, tokens, width, options, converted):
+    with torch.device("meta"):
+        model = Lambda(lambda m, x: torch.bmm(x, m.w), w=torch.empty(count, width, width)).bfloat16()
+        x = torch.empty(count, tokens, width, dtype=torch.bfloat16)
+    (row,) = fp8_inductor.explain(model, (x,), options=options, train=False).to_dict()["matmuls"]
+    assert row["fp8"] == converted, row
+
+
 def test_a_users_table_comes_before_the_shipped_one(tmp_path):
     shape, tile = (8192, 4096, 4096), Tile(64, 128, 128, 4, 4, swizzle=2)
     write_table(tmp_path / "table.json", "a card", [Entry(shape, tile, library=False)])
@@ -80,13 +98,13 @@ def test_the_sweep_finds_a_kernel_of_the_right_kind_for_each_shape():
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", [{"mode": "max-autotune-no-cudagraphs"}, {"fp8.swizzle": [2, 8]}], ids=str)
 def test_the_autotuner_times_our_template(options):
-    counters = torch._dynamo.utils.counters["inductor"]
-    before = counters["select_algorithm_autotune"]
+    counters = torch._dynamo.utils.counters  # a process's first compile replaces its entries
+    before = counters["inductor"]["select_algorithm_autotune"]
     model, x = torch.nn.Linear(528, 272).cuda().bfloat16(), torch.randn(300, 528).cuda().bfloat16()
     with torch.no_grad(), torch._inductor.utils.fresh_cache():
         got, want = (
             torch.compile(model, backend="fp8", options={"fp8.force": True, "fp8.strict": True, **options})(x),
             model(x),
         )
-    assert counters["select_algorithm_autotune"] > before
+    assert counters["inductor"]["select_algorithm_autotune"] > before
     assert 0.02 < (got - want).float().norm() / want.float().norm() < 0.05

@@ -11,6 +11,7 @@ import torch
 
 from fp8_inductor.kernels import device, specialized
 from fp8_inductor.kernels.program import Choice, Extent, Layout
+from fp8_inductor.kernels.targets import TARGETS, detect
 
 Key = TypeVar("Key", bound=Hashable)
 _CYCLES_PER_LAUNCH = 400_000  # longer than a slow host takes to queue one
@@ -23,9 +24,8 @@ class EagerHost:
 
     def __init__(self, where: torch.device, specializes: bool = False) -> None:
         self.where, self.specializes = where, specializes
-        self.multiprocessors = (
-            torch.cuda.get_device_properties(where).multi_processor_count if where.type == "cuda" else 1
-        )
+        card = detect(where) if where.type == "cuda" else TARGETS["h100"]
+        self.multiprocessors, self.shared_memory = card.multiprocessors, card.shared_memory
         self.launches: list[functools.partial[Any]] = []
 
     def layout(self, tensor: torch.Tensor) -> Layout:

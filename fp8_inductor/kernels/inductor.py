@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,8 +17,9 @@ from torch._inductor.lowering import lowerings, make_fallback
 from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplate, autotune_select_algorithm, realize_inputs
 from torch._inductor.virtualized import V
 
-from fp8_inductor.kernels import device, ops, probe, specialized
+from fp8_inductor.kernels import device, library, ops, probe, specialized
 from fp8_inductor.kernels.program import Choice, Extent, Layout
+from fp8_inductor.kernels.targets import Target
 from fp8_inductor.kernels.triton_or_stub import triton
 
 __all__ = [
@@ -36,6 +38,7 @@ aten = torch.ops.aten
 # On the CPU each op stays a call of its twin.
 for _op in ops.TWINS:
     make_fallback(_op, warn=False)
+make_fallback(library.library_bmm, warn=False)
 
 
 def as_lowering(function: Callable[..., Any], example: Any) -> Callable[..., Any]:
@@ -43,6 +46,34 @@ def as_lowering(function: Callable[..., Any], example: Any) -> Callable[..., Any
     function._inductor_lowering_function = True  # type: ignore[attr-defined]
     function._inductor_lowering_output_metadata_fn = lambda *_: example  # type: ignore[attr-defined]
     return function
+
+
+def may_time() -> bool:
+    """Whether kernels may be chosen by timing. Their sums run in different orders, so the choice shows in the bits."""
+    return not (inductor_config.deterministic or torch.are_deterministic_algorithms_enabled())
+
+
+def give_each_program_scratch() -> None:
+    """Mends the C++ wrapper of the graph being lowered, if it allocates one program's scratch for a whole grid.
+
+    Torch 2.11's does. Descriptors that are made on the device live there, so they would overwrite other tensors.
+    """
+    graph = V.graph
+    if not graph.cpp_wrapper or "init_wrapper_code" in vars(graph):
+        return
+
+    def for_the_grid(declare: Callable[..., Any], index: int, workspace: Any, **options: Any) -> Any:
+        lines, name = declare(index, workspace, **options)
+        one, every = f"_size[] = {{{workspace.size}}}", f"_size[] = {{{workspace.size}LL * grid_0 * grid_1 * grid_2}}"
+        return [line.replace(one, every) for line in lines], name
+
+    def init_wrapper_code(*args: Any, **kwargs: Any) -> None:
+        type(graph).init_wrapper_code(graph, *args, **kwargs)
+        if shared := getattr(graph.wrapper_code, "device_codegen", None):
+            graph.wrapper_code.device_codegen = own = copy.copy(shared)
+            own.cpp_scratch = functools.partial(for_the_grid, shared.cpp_scratch)
+
+    graph.init_wrapper_code = init_wrapper_code
 
 
 def autotune(name: str, choices: list[Any], inputs: list[Any], layout: Any) -> Any:
@@ -81,9 +112,9 @@ def dense(tensor: Any) -> Any:
     strides = ir.FlexibleLayout.contiguous_strides(tensor.get_size())
     if tensor.get_layout().is_contiguous() and _is_aligned(tensor):
         return tensor
-    copy = ir.ExternKernel.copy_input(tensor)
-    ir.as_storage_and_layout(copy, freeze=True, exact_strides=strides)
-    return _boxed(copy)
+    copied = ir.ExternKernel.copy_input(tensor)
+    ir.as_storage_and_layout(copied, freeze=True, exact_strides=strides)
+    return _boxed(copied)
 
 
 @functools.cache
@@ -133,10 +164,10 @@ class _SpecializedLaunch(_Launch):
 class InductorHost:
     """Adds buffers and launches to the graph that Inductor is lowering."""
 
-    def __init__(self, where: torch.device, multiprocessors: int) -> None:
+    def __init__(self, where: torch.device, target: Target) -> None:
         self.where = where
-        self.multiprocessors = multiprocessors
-        self.tune = bool(inductor_config.max_autotune or inductor_config.max_autotune_pointwise)
+        self.multiprocessors, self.shared_memory = target.multiprocessors, target.shared_memory
+        self.tune = bool(inductor_config.max_autotune or inductor_config.max_autotune_pointwise) and may_time()
 
     @property
     def specializes(self) -> bool:
@@ -152,6 +183,7 @@ class InductorHost:
         return lowerings[aten.empty_strided](sizes, strides, dtype=dtype, device=self.where)
 
     def launch(self, source: str, arguments: dict[str, Any], choices: Sequence[Choice]) -> None:
+        give_each_program_scratch()
         kernel = _tuned(source, tuple((tuple(c.constants.items()), c.warps, c.stages) for c in choices))
         _Launch(kernel, [[*choice.grid, 1, 1][:3] for choice in choices], arguments)
 

@@ -14,12 +14,15 @@ from fp8_inductor.kernels.inductor import (
     V,
     autotune,
     dense,
+    give_each_program_scratch,
     inductor_config,
     ir,
     library_mm,
     lowerings,
+    may_time,
     realize_inputs,
 )
+from fp8_inductor.kernels.library import Library, is_rowwise
 from fp8_inductor.kernels.pointwise import TRITON_TYPES
 from fp8_inductor.kernels.targets import Target
 from fp8_inductor.kernels.tuning import Picker, Shape, Tile, template_tiles
@@ -49,7 +52,7 @@ def _add_template(choices: list[Any], inputs: list[Any], layout: Any, tile: Tile
         num_stages=tile.stages,
         num_warps=tile.warps,
         tma_store=tma_store,
-        **template.constants(tile, target.multiprocessors),
+        **template.constants(tile, target.multiprocessors, layout.dtype),
         TMA_STORE=tma_store,
         FAST=fast,
         BATCHED=batched,
@@ -63,50 +66,34 @@ def _add_template(choices: list[Any], inputs: list[Any], layout: Any, tile: Tile
         raise error
 
 
-def _transposed(tensor: Any) -> Any:
-    rank = len(tensor.get_size())
-    return lowerings[aten.permute](tensor, [*range(rank - 2), rank - 1, rank - 2])
+class _LoweredLibrary(Library):
+    def apply(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        return lowerings[op](*args, **kwargs)
+
+    def device(self, tensor: Any) -> Any:
+        return tensor.get_device()
+
+    def is_aligned(self, size: Any) -> bool:
+        return bool(V.graph.sizevars.statically_known_multiple_of(size, twins.ALIGNMENT))
+
+    def transposed(self, tensor: Any) -> Any:
+        rank = len(tensor.shape)
+        return self.apply(aten.permute, tensor, [*range(rank - 2), rank - 1, rank - 2])
+
+    def call(self, a: Any, a_scale: Any, b: Any, b_scale: Any, bias: Any, dtype: torch.dtype, fast: bool) -> Any:
+        layout = ir.FixedLayout(a.get_device(), dtype, [a.shape[0], b.shape[0]])
+        inputs = _inputs(a, a_scale, b, b_scale, bias, for_library=True)
+        return library_mm.bind(inputs, layout, out_dtype=dtype, use_fast_accum=fast).output_node()
 
 
-def _is_rowwise(a_scale: Any, b_scale: Any) -> bool:
-    return bool(a_scale.get_size()[-2] != 1 or b_scale.get_size()[-2] != 1)
+_library = _LoweredLibrary()
 
 
 def _inputs(a: Any, a_scale: Any, b: Any, b_scale: Any, bias: Any, for_library: bool) -> list[Any]:
-    if for_library and _is_rowwise(a_scale, b_scale):
-        # The library refuses a rowwise operand beside a tensorwise one.
-        a_scale, b_scale = (lowerings[aten.expand](s, [t.get_size()[0], 1]) for s, t in ((a_scale, a), (b_scale, b)))
-    tensors = [dense(a), _transposed(dense(b)), dense(a_scale), dense(_transposed(b_scale))]
+    if for_library:
+        a_scale, b_scale = _library.matched_scales(a, a_scale, b, b_scale)
+    tensors = [dense(a), _library.transposed(dense(b)), dense(a_scale), dense(_library.transposed(b_scale))]
     return list(realize_inputs(*tensors, *([] if bias is None else [dense(bias)])))
-
-
-def _has_aligned_rows(b: Any) -> bool:
-    return bool(V.graph.sizevars.statically_known_multiple_of(b.get_size()[0], twins.ALIGNMENT))
-
-
-def _library_takes(b: Any, rowwise: bool, bias: Any, dtype: torch.dtype) -> bool:
-    if len(b.get_size()) == 3 or (rowwise and b.get_dtype() == twins.E5M2) or not _has_aligned_rows(b):
-        return False
-    return bias is None or (dtype != torch.float32 and bias.get_dtype() == dtype)
-
-
-def _through_library(a: Any, a_scale: Any, b: Any, b_scale: Any, bias: Any, dtype: torch.dtype, fast: bool) -> Any:
-    """Any scaled matmul, as the calls that the library takes."""
-    if _library_takes(b, _is_rowwise(a_scale, b_scale), bias, dtype):
-        layout = ir.FixedLayout(a.get_device(), dtype, [a.get_size()[0], b.get_size()[0]])
-        inputs = _inputs(a, a_scale, b, b_scale, bias, for_library=True)
-        return library_mm.bind(inputs, layout, out_dtype=dtype, use_fast_accum=fast).output_node()
-    if bias is not None:
-        return lowerings[aten.add](_through_library(a, a_scale, b, b_scale, None, dtype, fast), bias)
-    if len(b.get_size()) == 2:
-        return _transposed(_through_library(b, b_scale, a, a_scale, None, dtype, fast))
-    entries = (
-        # An entry's scales may start at any address, and the library needs them aligned: hence the clones.
-        [lowerings[aten.clone](lowerings[aten.select](t, 0, i)) for t in (a, a_scale, b, b_scale)]
-        for i in range(V.graph.sizevars.guard_int(b.get_size()[0]))
-    )
-    products = [lowerings[aten.unsqueeze](_through_library(*entry, None, dtype, fast), 0) for entry in entries]  # type: ignore[call-arg]
-    return lowerings[aten.cat](products, 0)
 
 
 def lower(operands: list[Any], dtype: torch.dtype, fast: bool, shape: Shape, target: Target, picker: Picker) -> Any:
@@ -115,12 +102,15 @@ def lower(operands: list[Any], dtype: torch.dtype, fast: bool, shape: Shape, tar
     size = [*a.get_size()[:-1], b.get_size()[-2]]
     tile = picker.pick(shape, target, fast=fast, batched=len(size) == 3, may_stream=False)
     tuning = inductor_config.max_autotune or inductor_config.max_autotune_gemm or len(picker.swizzles) > 1
-    tuning = tuning and fast and target.is_hopper and picker.backend != "library"
+    tuning = tuning and fast and target.is_hopper and picker.backend != "library" and may_time()
     if tile is None and not tuning:
-        return _through_library(a, a_scale, b, b_scale, bias, dtype, fast)
+        return _library.scaled_mm(a, a_scale, b, b_scale, bias, dtype, fast)
     layout = ir.FixedLayout(a.get_device(), dtype, size)
-    library = tuning and picker.backend == "auto" and _library_takes(b, _is_rowwise(a_scale, b_scale), bias, dtype)
+    rowwise = is_rowwise(a_scale, b_scale)
+    library = tuning and picker.backend == "auto" and len(size) == 2 and _library.takes(b, rowwise, bias, dtype)
+    bias = _library.needed_bias(b, rowwise, bias, dtype) if library else bias
     inputs = _inputs(a, a_scale, b, b_scale, bias, library)
+    give_each_program_scratch()
     choices = [library_mm.bind(inputs, layout, out_dtype=dtype, use_fast_accum=fast)] if library else []
     for each in template_tiles(shape, picker.swizzles) if tuning else [tile]:
         _add_template(choices, inputs, layout, each, target, fast)  # type: ignore[arg-type]

@@ -112,6 +112,7 @@ class Host(Protocol):
     """Whoever owns the tensors and launches the kernels: Inductor, or eager PyTorch."""
 
     multiprocessors: int
+    shared_memory: int  # the most bytes that one program can have
     tune: bool  # try several choices in place of the rule's one
 
     @property

@@ -19,7 +19,7 @@ WIDEST_BLOCK = 32768
 WIDEST_WITH_SUMS = 16384
 _STEP = 4096  # of the loop over a row that is too wide
 _NARROWEST_CHUNK = 128
-_SHARED_MEMORY = 200_000
+_SCRATCH = 32_448  # bytes of shared memory kept for reductions and conversions of layout
 
 
 def _next_power_of_2(n: int) -> int:
@@ -129,6 +129,18 @@ def _floor_power_of_2(n: int) -> int:
     return 1 << max(0, n.bit_length() - 1)
 
 
+def _staged_bytes(program: Program) -> int:
+    """What one row takes in each stage of a pipeline. A chunk across a concatenation's seam loads every piece."""
+    count, block = _chunks(program.width)
+    total = 0
+    for load in program.values("load"):
+        seams = [source.start for source in load.detail if source.start]
+        for start in range(0, count * block, block) if load.is_full else ():
+            split = seams and any(start < seam < start + block for seam in (*seams, program.width))
+            total += block * load.dtype.itemsize * (len(load.detail) if split else 1)
+    return total
+
+
 def _choices(program: Program, host: Host) -> list[Choice]:
     """The rule's choice, then others worth timing. docs/performance.md says how the rule was measured."""
     count, block = _chunks(program.width)
@@ -142,7 +154,8 @@ def _choices(program: Program, host: Host) -> list[Choice]:
         programs = ceil_div(program.rows, rows)
         if resident:
             programs = min(resident * host.multiprocessors, ceil_div(program.rows_hint, rows))
-        stages = min(stages, 1 + _SHARED_MEMORY // max(1, resident * rows * held * read))
+        per_stage = rows * max(1, resident * held * read, _staged_bytes(program))
+        stages = min(stages, 1 + (host.shared_memory - _SCRATCH) // per_stage)
         return Choice({"ROWS": rows, "BLOCK": block, "STAGES": stages}, warps, 1, (programs,))
 
     if any(output.kind == "column_sum" for output in program.outputs):

@@ -14,6 +14,7 @@ class Target:
     multiprocessors: int
     bf16_flops: float  # sustained, per second
     bandwidth: float  # bytes per second that a copy moves
+    shared_memory: int  # the most bytes that one program can have
 
     @property
     def has_fp8(self) -> bool:
@@ -28,11 +29,11 @@ class Target:
 TARGETS = {
     target.name: target
     for target in (
-        Target("h200", (9, 0), 132, 690e12, 3.9e12),
-        Target("h100", (9, 0), 132, 690e12, 2.75e12),
-        Target("b200", (10, 0), 148, 1550e12, 6.5e12),
-        Target("l40s", (8, 9), 142, 250e12, 0.7e12),
-        Target("a100", (8, 0), 108, 220e12, 1.65e12),
+        Target("h200", (9, 0), 132, 690e12, 3.9e12, 227 << 10),
+        Target("h100", (9, 0), 132, 690e12, 2.75e12, 227 << 10),
+        Target("b200", (10, 0), 148, 1550e12, 6.5e12, 227 << 10),
+        Target("l40s", (8, 9), 142, 250e12, 0.7e12, 99 << 10),
+        Target("a100", (8, 0), 108, 220e12, 1.65e12, 163 << 10),
     )
 }
 
@@ -44,4 +45,7 @@ def detect(device: torch.device) -> Target:
     capability = (0, 0) if torch.version.hip else (card.major, card.minor)
     named = [target for name, target in TARGETS.items() if name in card.name.lower()]
     like = named[0] if named else TARGETS[{9: "h100", 10: "b200"}.get(card.major, "l40s")]
-    return replace(like, name=card.name, capability=capability, multiprocessors=card.multi_processor_count)
+    shared = getattr(card, "shared_memory_per_block_optin", like.shared_memory)  # ROCm's cards do not say
+    return replace(
+        like, name=card.name, capability=capability, multiprocessors=card.multi_processor_count, shared_memory=shared
+    )

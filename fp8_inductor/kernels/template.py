@@ -78,12 +78,13 @@ SOURCE = r"""
 """  # noqa: E501
 
 
-def constants(tile: Tile, multiprocessors: int) -> dict[str, int]:
+def constants(tile: Tile, multiprocessors: int, dtype: torch.dtype) -> dict[str, int]:
     return {
         "BLOCK_M": tile.m,
         "BLOCK_N": tile.n,
         "BLOCK_K": tile.k,
-        "PART_N": tile.n // tile.parts,
+        # Tiles are sized for results of two bytes. A part of fp32 fits the same shared memory at half the width.
+        "PART_N": tile.n // (tile.parts * dtype.itemsize // 2),
         "SWIZZLE": tile.swizzle,
         "PROGRAMS": tile.resident * multiprocessors,
         # Overlapping a tile's end with the next one's start takes shared memory that two programs cannot spare.
@@ -95,7 +96,7 @@ def run(inputs: Sequence[Any], host: Host, tile: Tile, dtype: torch.dtype) -> An
     """`twins.scaled_mm` of two matrices with row scales, accumulating fast."""
     a, a_scale, b, b_scale = inputs
     (m, k), n = a.shape, b.size(0)
-    result, held = host.empty((m, n), dtype), constants(tile, host.multiprocessors)
+    result, held = host.empty((m, n), dtype), constants(tile, host.multiprocessors, dtype)
     arguments = {"A": a, "B": b, "A_SCALE": a_scale, "B_SCALE": b_scale, "OUT": result, "M": m, "N": n, "K": k}
     head = (
         f"def fp8_template({', '.join([*arguments, *(f'{name}: tl.constexpr' for name in held)])}):\n"

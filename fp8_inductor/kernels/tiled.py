@@ -39,16 +39,21 @@ def run(program: Program, inputs: Sequence[Any], host: Host, height: Extent) -> 
     writer = Writer(program, inputs, host)
     batches = math.prod(next((out.shape[:-2] for out in program.outputs if out.kind == "transposed"), ()))
     tiles = _tiles(program, host)
+    # A batch lies along the grid's first axis too: the others end at 65535.
     choices = [
-        Choice({"ROWS": r, "BLOCK": c}, warps, 1, (ceil_div(height, r) * ceil_div(program.width, c), batches))
+        Choice({"ROWS": r, "BLOCK": c}, warps, 1, (batches * ceil_div(height, r) * ceil_div(program.width, c),))
         for r, c, warps in tiles
     ]
+    if is_static(padded := batches * (height + ALIGNMENT) * program.width) and padded >= 2**31:
+        writer.index_type = "tl.int64"  # padding can make a batch of short matrices many times as large
     across = f"(({program.width} + BLOCK - 1) // BLOCK)"
-    writer.holds_first_row = f"(tl.program_id(0) < {across}) & (batch == 0)"
+    writer.holds_first_row = f"tl.program_id(0) < {across}"
     rows = writer.extent(height)
+    down = f"(({rows} + ROWS - 1) // ROWS)"
     writer.lines += [
-        f"batch = tl.program_id(1).to({writer.index_type})",
-        f"local = tl.program_id(0) // {across} * ROWS + tl.arange(0, ROWS)[:, None]",
+        f"band = tl.program_id(0) // {across}",
+        f"batch = {'tl.full((), 0, tl.int32)' if batches == 1 else f'(band // {down})'}.to({writer.index_type})",
+        f"local = {'band' if batches == 1 else f'band % {down}'} * ROWS + tl.arange(0, ROWS)[:, None]",
         f"column = tl.program_id(0) % {across} * BLOCK + tl.arange(0, BLOCK)[None, :]",
         f"row = batch * {rows} + local",
         f"row_ok = local < {rows}",
@@ -61,7 +66,7 @@ def run(program: Program, inputs: Sequence[Any], host: Host, height: Extent) -> 
         if output.kind == "transposed":
             line = _store_transposed(writer, output, pointer, height)
         elif output.kind == "column_sum":
-            partial = f"(batch * tl.num_programs(0) + tl.program_id(0)) // {across}"
+            partial = f"band.to({writer.index_type})"
             total = f"tl.sum(tl.where(row_ok, {writer.number(output.value)}, 0.0), 0)[None, :]"
             line = f"tl.store({pointer} + {partial} * {program.width} + column, {total}, column_ok)"
         else:

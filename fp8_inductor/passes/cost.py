@@ -37,6 +37,7 @@ class Work:
     trainable: bool
     fused_input: bool  # the input's cast runs inside a kernel that would run anyway
     siblings: int  # how many linears share that cast
+    looped: bool = False  # a batch that goes through the library, which takes one matrix at a time
 
 
 def _cost(work: Work, target: Target, *, fp8: bool, training: bool) -> tuple[float, float]:
@@ -55,6 +56,10 @@ def _cost(work: Work, target: Target, *, fp8: bool, training: bool) -> tuple[flo
     )
     extra: list[tuple[float, float]] = []  # launches, bytes
     cast = work.itemsize + 1
+    # Each further matrix has its own start and tail, and both operands' scales are first copied to aligned addresses.
+    calls = len(matmuls) * (work.batch - 1) if fp8 and work.looped else 0
+    device += calls * _MATMUL_SECONDS
+    extra += [(2 * len(matmuls), 0)] if fp8 and work.looped else []
     if fp8:
         extra += [] if work.fused_input else [(1 / work.siblings, cast * x / work.siblings)]
         extra += [] if work.stored else [(1, cast * w)]
@@ -66,7 +71,7 @@ def _cost(work: Work, target: Target, *, fp8: bool, training: bool) -> tuple[flo
     launches = sum(count for count, _ in extra)
     device += launches * _KERNEL_SECONDS + sum(moved for _, moved in extra) / target.bandwidth
     # Models run about one other kernel for each matmul.
-    return device, 2 * len(matmuls) + launches
+    return device, 2 * len(matmuls) + calls + launches
 
 
 def epilogue_pays(shape: tuple[int, int, int], role: str, stored: bool, target: Target) -> bool:

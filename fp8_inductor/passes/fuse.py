@@ -54,7 +54,7 @@ def _kernel_target(kernel: Kernel, example: Sequence[Any], target: Target, packe
 
     def fp8_kernel(*inputs: Any) -> list[Any]:
         tensors = [dense(tensor) if i in packed else in_memory(tensor) for i, tensor in enumerate(inputs)]
-        return kernel(tensors, InductorHost(example[0].device, target.multiprocessors))
+        return kernel(tensors, InductorHost(example[0].device, target))
 
     fp8_kernel.kernel = kernel  # type: ignore[attr-defined]
     return as_lowering(fp8_kernel, example)

@@ -108,6 +108,8 @@ class Planner:
 
     def _work(self, linear: Linear) -> cost.Work:
         tokens, outputs, inputs = (hint(size) for size in linear.sizes)
+        target = target_for(value(linear.node).device, self._options)
+        has_template = target is not None and target.is_hopper and self._options.gemm_backend != "library"
         return cost.Work(
             batch=hint(linear.batch) if linear.is_batched else 1,
             tokens=tokens,
@@ -118,6 +120,7 @@ class Planner:
             trainable=_is_trainable(linear),
             fused_input=is_pointwise(origin(linear.input.node)),
             siblings=self._siblings[identity(linear.input.node)],
+            looped=linear.is_batched and not has_template,
         )
 
     def _is_forced(self, linear: Linear) -> bool:

@@ -31,7 +31,7 @@ class _Scribe:
     specializes = False  # Whether Gluon can be used takes a real card to find out.
 
     def __init__(self, target: Target) -> None:
-        self.multiprocessors = target.multiprocessors
+        self.multiprocessors, self.shared_memory = target.multiprocessors, target.shared_memory
         self.sources: list[str] = []
 
     def layout(self, tensor: Layout) -> Layout:

@@ -171,6 +171,7 @@ def _interpreted(source):
 
 class InterpreterHost:
     multiprocessors = 2
+    shared_memory = 227 << 10
     tune = specializes = False
 
     def __init__(self, symbols, sources):

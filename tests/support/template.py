@@ -20,7 +20,7 @@ def run_template(a, a_scale, b, b_scale, bias, dtype, fast, tile, host):
         return template.run([a, a_scale, b, b_scale], host, tile, dtype)
     tensors = {"A": a, "B": b.mT, "A_SCALE": a_scale, "B_SCALE": b_scale.mT, "OUT": host.empty((*batch, m, n), dtype)}
     tensors |= {} if bias is None else {"BIAS": bias.contiguous()}
-    constants = template.constants(tile, host.multiprocessors)
+    constants = template.constants(tile, host.multiprocessors, dtype)
     types = {"A_TYPE": TRITON_TYPES[a.dtype], "B_TYPE": TRITON_TYPES[b.dtype], "INDEX_DTYPE": "tl.int32"}
     head = [f"def fp8_template({', '.join([*tensors, *(f'{name}: tl.constexpr' for name in constants)])}):"]
     head += [f"{name}: tl.constexpr = {held}" for name, held in types.items()]
