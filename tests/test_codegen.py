@@ -1,17 +1,20 @@
 """Inductor's CUDA code for each kind of kernel is generated, and built for sm_90, with no GPU."""
 
+import functools
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests.support.building import SHARED_MEMORY
 from tests.support.programs import PROGRAMS
+from tests.support.real_widths import SAMPLES
 
 pytestmark = [pytest.mark.internals, pytest.mark.xdist_group("codegen")]
 
-SHARED_MEMORY = 227 * 1024
 # These add no kind of kernel to the others'.
 REPEATS = ("gelu_block", "gelu_block_rowwise", "gelu_block_proven", "gelu_block_tensorwise", "swiglu_block_exact")
 REPEATS += ("swiglu_block", "chunked_rows", "siblings", "siblings_tensorwise")
@@ -19,11 +22,22 @@ NAMES = [name for name in PROGRAMS if name not in REPEATS]
 
 
 @pytest.fixture(scope="module")
-def built():
-    command = [sys.executable, "-m", "tests.support.codegen", *NAMES]
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    return {each["name"]: each for each in map(json.loads, done.stdout.splitlines())}
+def built(tmp_path_factory):
+    """Builds a program when it is first asked for, in one process for the whole file."""
+    log, command = tmp_path_factory.mktemp("codegen") / "stderr", [sys.executable, "-m", "tests.support.codegen"]
+    options = {"cwd": Path(__file__).parents[1], "stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+
+    @functools.cache
+    def built(name):
+        print(name, file=builder.stdin, flush=True)
+        answer = builder.stdout.readline()
+        assert answer, log.read_text()[-3000:]
+        found = json.loads(answer)
+        assert "error" not in found, found["error"]
+        return found
+
+    with log.open("w") as errors, subprocess.Popen(command, stderr=errors, **options) as builder:
+        yield built
 
 
 def kernels(program, prefix):
@@ -32,30 +46,88 @@ def kernels(program, prefix):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_every_kernel_builds_and_fits_the_card(built, name):
-    assert all(kernels(built[name], prefix) for prefix in PROGRAMS[name].kernels)
-    assert max(kernel["shared"] for kernel in built[name]["kernels"]) <= SHARED_MEMORY
-    assert set(built[name]["calls"]) <= {"extern_kernels._scaled_mm", "launch"}  # no twin is left to run
+    assert all(kernels(built(name), prefix) for prefix in PROGRAMS[name].kernels)
+    assert max(kernel["shared"] for kernel in built(name)["kernels"]) <= SHARED_MEMORY[90]
+    assert set(built(name)["calls"]) <= {"extern_kernels._scaled_mm", "library_bmm", "launch"}  # no twin is left to run
 
 
 @pytest.mark.parametrize("name", ["template", "template_dynamic", "experts"])
 def test_the_template_uses_the_tensor_cores_and_tma(built, name):
-    templates = kernels(built[name], "triton_tem")
-    assert len(templates) >= 3 and "extern_kernels._scaled_mm" not in built[name]["calls"]
-    assert all({"wgmma", "cp.async.bulk.tensor"} <= set(kernel["uses"]) for kernel in templates)
+    templates = kernels(built(name), "triton_tem")
+    wanted = {"ttng.warp_group_dot", "ttng.async_tma_copy_global_to_local"}
+    assert len(templates) >= 3 and "extern_kernels._scaled_mm" not in built(name)["calls"]
+    assert all(wanted <= set(kernel["operations"]) for kernel in templates)
 
 
-@pytest.mark.parametrize("name", ["library", "experts_library"])
+@pytest.mark.parametrize(
+    "name", ["library", "experts_library", "library_batch", "library_batch_dynamic", "portable_batch"]
+)
 def test_the_library_can_run_every_matmul(built, name):
-    assert built[name]["calls"].count("extern_kernels._scaled_mm") >= 3
-    assert not kernels(built[name], ("triton_tem", "fp8_mm", "fp8_stream"))
+    assert built(name)["calls"] == ["extern_kernels._scaled_mm" if name == "library" else "library_bmm"] * 3
+    assert not kernels(built(name), ("triton_tem", "fp8_mm", "fp8_stream"))
 
 
 def test_epilogues_are_warp_specialised(built):
-    matmuls = kernels(built["gelu_block_bfloat16"], "fp8_mm")
-    assert len(matmuls) >= 2 and all("setmaxnreg" in kernel["uses"] for kernel in matmuls)
+    matmuls = kernels(built("gelu_block_bfloat16"), "fp8_mm")
+    assert len(matmuls) >= 2 and all("ttg.warp_specialize" in kernel["operations"] for kernel in matmuls)
 
 
 def test_two_programs_of_a_gated_epilogue_share_a_multiprocessor(built):
-    matmuls = [kernel for kernel in kernels(built["swiglu_block_proven"], "fp8_mm") if "sum" not in kernel["name"]]
-    plain = [kernel for kernel in matmuls if "setmaxnreg" not in kernel["uses"]]
-    assert plain and all(2 * kernel["shared"] <= SHARED_MEMORY for kernel in plain)
+    matmuls = [kernel for kernel in kernels(built("swiglu_block_proven"), "fp8_mm") if "sum" not in kernel["name"]]
+    plain = [kernel for kernel in matmuls if "ttg.warp_specialize" not in kernel["operations"]]
+    assert plain and all(2 * kernel["shared"] <= SHARED_MEMORY[90] for kernel in plain)
+
+
+def library_calls(program):
+    """The tensors that each call passes, with a matrix's or a vector's shape where the code spells it."""
+    lines = re.findall(r"extern_kernels\._scaled_mm\((.*?), out_dtype", "".join(program["codes"]))
+    return [re.findall(r"reinterpret_tensor\(\w+, (\([^)]*\))|\bbuf\d+", line) for line in lines]
+
+
+@pytest.mark.parametrize("name", ["library_float16", "tuned_float16", "portable_float16"])
+def test_fp16_with_row_scales_gets_a_bias(built, name):
+    # Forward and the input's gradient have row scales. The weight's gradient has one scale for each operand.
+    assert sorted(map(len, library_calls(built(name)))) == [4, 5, 5]
+
+
+@pytest.mark.parametrize("name", ["library_float32", "portable_float32"])
+def test_fp32_never_gives_the_library_row_scales(built, name):
+    calls = library_calls(built(name))
+    assert len(calls) == 3 and all(call[2:] == ["", ""] for call in calls)
+
+
+@pytest.mark.parametrize(("name", "offered"), [("tuned_float16", True), ("tuned_float32", False)])
+def test_the_autotuner_is_offered_the_library_only_where_one_call_is_right(built, name, offered):
+    assert ["ExternKernelCaller" in choices for choices in built(name)["timed"]] == [offered] * 2
+
+
+def test_deterministic_mode_times_nothing(built):
+    def most_choices(name):
+        return max(kernel["choices"] for kernel in kernels(built(name), "fp8_"))
+
+    assert built("tuned_float16")["timed"] and most_choices("tuned_float16") > 1
+    assert not built("deterministic")["timed"] and most_choices("deterministic") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "kinds"), [("cpp_wrapper", [r"fp8_mm_\d", "fp8_mm_sum"]), ("cpp_wrapper_template", ["triton_tem"])]
+)
+def test_the_cpp_wrapper_gives_every_program_its_scratch(built, name, kinds):
+    users = [kernel for kernel in built(name)["kernels"] if kernel["scratch"]]
+    assert all(any(re.match(kind, kernel["name"]) for kernel in users) for kind in kinds)
+    sizes = re.findall(r"global_scratch\w+_size\[\] = \{(.*)\};", "".join(built(name)["codes"]))
+    found = [re.fullmatch(r"(?:static_cast<int64_t>\()?(\d+)(?:\)|LL) \* grid_0 \* grid_1 \* grid_2", s) for s in sizes]
+    assert all(found) and sorted(int(each[1]) for each in found) == sorted(kernel["scratch"] for kernel in users)
+
+
+@pytest.mark.parametrize("name", [*SAMPLES, "templates"])
+def test_kernels_at_real_sizes_fit_each_card(built, name):
+    found = built(name)["kernels"]
+    assert {kernel["sm"] for kernel in found} == ({90} if name == "templates" else set(SHARED_MEMORY))
+    assert [kernel for kernel in found if kernel["shared"] > SHARED_MEMORY[kernel["sm"]]] == []
+    assert [kernel for kernel in found if max(kernel["grid"][1:], default=1) > 65535] == []
+
+
+def test_hopper_keeps_its_deep_pipelines(built):
+    wide = [kernel for kernel in kernels(built("swiglu_14336-bfloat16"), "fp8_rows") if kernel["shared"] > 100 << 10]
+    assert {(kernel["sm"], kernel["STAGES"]) for kernel in wide} == {(90, 3), (100, 3)}

@@ -1,18 +1,19 @@
 """Generates Inductor's CUDA code and builds each kernel for sm_90, on a machine with no GPU.
 
 It makes the process believe in a card that is not there, so it runs as a program of its own:
-`python -m tests.support.codegen NAME...` prints one line of JSON for each of `programs.PROGRAMS` named.
+`python -m tests.support.codegen` reads names from `CASES` or `real_widths`, and answers each with one line of JSON.
 """
 
 import ast
+import collections
+import contextlib
 import copy
 import json
 import re
-import subprocess
 import sys
-import tempfile
+import traceback
 import types
-from pathlib import Path
+from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -24,30 +25,61 @@ import torch.utils._triton
 import triton
 from torch._dynamo.device_interface import CudaInterface
 from torch._guards import detect_fake_mode
-from torch._inductor.codecache import PyCodeCache
+from torch._inductor.codecache import CudaKernelParamCache, PyCodeCache
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.compile_fx import _recursive_post_grad_passes, _recursive_record_original_output_strides
 from torch._inductor.debug import DebugContext
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch._inductor.graph import GraphLowering
-from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner, config_to_dict
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_map_only
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from fp8_inductor.kernels import probe, specialized
+from fp8_inductor.kernels import matmul, probe, specialized
+from fp8_inductor.passes import fuse, portable
+from tests.support import real_widths
+from tests.support.building import SHARED_MEMORY, needs, needs_of_built
+from tests.support.programs import PROGRAMS, Case, Lambda, linear, swiglu_block, tokens
 from tests.support.running import Run, graphs_run_by
 
 SM90 = GPUTarget("cuda", 90, 32)
 CUDA = torch.device("cuda", 0)
-SHARED_MEMORY = 227 * 1024
+
+
+def one_linear(dtype):
+    return linear(48, 80, False).to(dtype), [tokens(150, 48).detach().to(dtype).requires_grad_()]
+
+
+def twelve_matrices():
+    return Lambda(lambda m, x: torch.bmm(x, m.w), w=torch.randn(12, 48, 32)), [tokens(12, 21, 48)]
+
+
+_LIBRARY, _TUNED = {"fp8.gemm_backend": "library"}, {"max_autotune": True}
+_PORTABLE = {**_LIBRARY, "fp8.kernels": "inductor"}
+_HALF, _FLOAT = (Case(lambda dtype=dtype: one_linear(dtype)) for dtype in (torch.float16, torch.float32))
+CASES = PROGRAMS | {
+    "library_float16": replace(_HALF, options=_LIBRARY),
+    "library_float32": replace(_FLOAT, options=_LIBRARY),
+    "library_batch": Case(twelve_matrices, options=_LIBRARY),
+    "library_batch_dynamic": Case(twelve_matrices, options=_LIBRARY, dynamic=True),
+    "portable_float16": replace(_HALF, options=_PORTABLE),
+    "portable_float32": replace(_FLOAT, options=_PORTABLE),
+    "portable_batch": Case(twelve_matrices, options=_PORTABLE, dynamic=True),
+    "tuned_float16": replace(_HALF, options=_TUNED),
+    "tuned_float32": replace(_FLOAT, options=_TUNED),
+    "deterministic": replace(_HALF, options={**_TUNED, "deterministic": True, "fp8.swizzle": [2, 8]}),
+    "cpp_wrapper": Case(swiglu_block, options={"fp8.scaling": "proven", "cpp_wrapper": True}),
+    "cpp_wrapper_template": replace(_HALF, options={"fp8.gemm_backend": "triton", "cpp_wrapper": True}),
+}
 
 
 def pretend_hopper():
     card = types.SimpleNamespace(name="NVIDIA H200", major=9, minor=0, multi_processor_count=132, warp_size=32)
     vars(card).update(regs_per_multiprocessor=1 << 16, max_threads_per_multi_processor=2048, max_threads_per_block=1024)
     vars(card).update(total_memory=139 << 30, L2_cache_size=50 << 20, gcnArchName="", shared_memory_per_block=48 << 10)
-    vars(card).update(shared_memory_per_block_optin=SHARED_MEMORY, shared_memory_per_multiprocessor=228 << 10)
+    vars(card).update(shared_memory_per_block_optin=SHARED_MEMORY[90], shared_memory_per_multiprocessor=228 << 10)
     driver = types.SimpleNamespace()
     answers = [
         (driver, {"get_current_target": SM90, "get_current_device": 0, "get_current_stream": 0}),
@@ -84,7 +116,7 @@ def _fake_on_cuda(tensor):
 
 
 def generate(module, is_backward):
-    """The Python module that Inductor writes for a forward or backward graph."""
+    """The module that Inductor writes for a forward or backward graph."""
     module = _moved_to_cuda(module)
     inputs = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
     mode = detect_fake_mode(inputs)
@@ -92,7 +124,8 @@ def generate(module, is_backward):
         _recursive_record_original_output_strides(module)
         view_to_reshape(module)
         _recursive_post_grad_passes(module, is_inference=False)
-        graph = GraphLowering(module, example_inputs=inputs, shape_env=mode.shape_env, is_backward=is_backward)
+        options = {"is_backward": is_backward, "cpp_wrapper": torch._inductor.config.cpp_wrapper}
+        graph = GraphLowering(module, example_inputs=inputs, shape_env=mode.shape_env, **options)
         with V.set_graph_handler(graph), V.set_extern_kernel_nodes([]):
             graph.run(*inputs)
             return graph.codegen()[0].value
@@ -106,23 +139,44 @@ def tuners(code):
     return [(name, held) for each in modules for name, held in vars(each).items() if isinstance(held, CachingAutotuner)]
 
 
-def needs(name, kernel):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
-        Path(binary.name).write_bytes(kernel.asm["cubin"])
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", binary.name], text=True)
-    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
-    uses = [word for word in ("wgmma", "cp.async.bulk.tensor", "setmaxnreg") if word in kernel.asm["ptx"]]
-    return {"name": name, "shared": kernel.metadata.shared, "registers": registers, "stack": stack, "uses": uses}
+_assembled = set()  # the kinds of kernel, and the operations, that ptxas has seen
 
 
 def build(name, tuner):
-    """Compiles each configuration of one kernel, and says what it needs."""
-    meta, built = tuner.triton_meta, []
-    for config in tuner.configs if name.startswith(("fp8_", "triton_tem")) else tuner.configs[:1]:
-        program = ASTSource(tuner.fn, meta["signature"], {**meta["constants"], **config.kwargs}, meta["configs"][0])
-        kernel = triton.compile(program, SM90, {"num_warps": config.num_warps, "num_stages": config.num_stages})
-        built.append(needs(name, kernel))
-    return built
+    """What one kernel needs. It goes all the way through ptxas if its kind, or one of its operations, is new."""
+    meta, config = tuner.triton_meta, tuner.configs[0]
+    program = ASTSource(tuner.fn, meta["signature"], {**meta["constants"], **config.kwargs}, meta["configs"][0])
+    options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
+    kind = re.match(r"triton_\w{3}|[a-z8_]*[a-z]", name)[0]
+    if not kind.startswith(("fp8_", "triton_tem")) and "fp8" not in str(meta["signature"]):
+        return {"name": name, "shared": 0, "scratch": 0}  # Inductor's own, with nothing of ours in it
+    found = needs(program, 90, options)
+    if not _assembled.issuperset(traits := [kind, *found["operations"]]):
+        assert needs_of_built(triton.compile(program, SM90, options)) == found
+        _assembled.update(traits)
+    return {"name": name, "choices": len(tuner.configs), **found}
+
+
+@contextlib.contextmanager
+def no_launches(kernels):
+    """A C++ wrapper learns each kernel's needs by running it. Here they come from compiling it."""
+    known = {}
+
+    def learn(wrapper):
+        for _, tuner in tuners(wrapper.kernel_autotune_defs.getvalue()):
+            meta, name = tuner.inductor_meta, tuner.inductor_meta["kernel_name"]
+            kernels.append(build(name, tuner))
+            passed = [each.name for each in tuner.fn.params if not each.is_constexpr]
+            known[name] = collections.defaultdict(str, inductor_meta=meta, triton_meta=tuner.triton_meta)
+            known[name] |= {"call_args": passed, "def_args": passed + meta.get("extra_launcher_args", [])}
+            known[name] |= {"config": config_to_dict(tuner.configs[0]), "global_scratch": kernels[-1]["scratch"]}
+
+    with (
+        mock.patch.object(PythonWrapperCodegen, "generate_and_run_autotune_block", learn),
+        mock.patch.object(CudaKernelParamCache, "get", known.get),
+        torch._inductor.config.patch({"triton.autotune_at_compile_time": True}),
+    ):
+        yield
 
 
 def generated_code(run):
@@ -138,24 +192,41 @@ def generated_code(run):
     return codes
 
 
-def main(names):
-    from tests.support.programs import PROGRAMS
+def spell_out_all(graph, *_, **__):
+    portable.spell_out(graph)
 
+
+def describe(name):
+    case = CASES[name]
+    kernels, timed, in_cpp = [], [], case.options.get("cpp_wrapper")
+
+    def take_the_first(name, choices, inputs, layout):
+        timed.append([type(choice).__name__ for choice in choices])
+        return choices[0].output_node()
+
+    with (
+        mock.patch.object(specialized, "build", wraps=specialized.build) as gluon,
+        mock.patch.object(matmul, "autotune", take_the_first),
+        mock.patch.object(fuse, "fuse", spell_out_all if name.startswith("portable") else fuse.fuse),
+        no_launches(kernels) if in_cpp else contextlib.nullcontext(),
+    ):
+        codes = generated_code(lambda: case.run(*case.build()))
+    kernels += [] if in_cpp else [build(*pair) for code in codes for pair in tuners(code)]
+    kernels += [{"name": "fp8_mm", **needs_of_built(specialized.build(*call.args))} for call in gluon.call_args_list]
+    calls = re.findall(r"extern_kernels\.\w+|(?<=torch\.ops\.fp8_inductor\.)\w+(?=\.default\()", "".join(codes))
+    return {"kernels": kernels, "calls": calls, "timed": timed, "codes": codes}
+
+
+def main(names):
     pretend_hopper()
     assert probe.specializes(torch.device("cpu")) and probe.specializes(CUDA)
     for name in names:
-        case = PROGRAMS[name]
-        with mock.patch.object(specialized, "build", wraps=specialized.build) as gluon:
-            codes = generated_code(lambda case=case: case.run(*case.build()))
-        kernels = [each for code in codes for pair in tuners(code) for each in build(*pair)]
-        kernels += [needs("fp8_mm", specialized.build(*call.args)) for call in gluon.call_args_list]
-        calls = [
-            call
-            for code in codes
-            for call in re.findall(r"extern_kernels\.\w+|(?<=torch\.ops\.fp8_inductor\.)\w+(?=\.default\()", code)
-        ]
-        print(json.dumps({"name": name, "kernels": kernels, "calls": calls}), flush=True)
+        try:
+            found = describe(name) if name in CASES else {"kernels": real_widths.sample(name)}
+        except Exception:
+            found = {"error": traceback.format_exc()}
+        print(json.dumps({"name": name, **found}), flush=True)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main(line.strip() for line in sys.stdin)
