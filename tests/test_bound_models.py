@@ -1,5 +1,6 @@
 """The bounds that whole models get, and the interface that the planner uses."""
 
+import cProfile
 import sys
 
 import pytest
@@ -10,6 +11,7 @@ from torch._inductor import lowering
 
 from fp8_inductor.passes.bound import Leaf, Ranges, op_rules
 from fp8_inductor.passes.builder import RULE, Builder, value
+from fp8_inductor.passes.producers import producer
 from tests.support.bound_graphs import Traced, tiny_model
 
 pytestmark = pytest.mark.internals
@@ -132,6 +134,10 @@ def test_adaptive_layer_norm_follows_its_run_time_factor():
         torch.neg,
         lambda x: F.dropout(F.gelu(x)),
         lambda x: x.tanh().cumsum(0),
+        lambda x: x.tanh() / (x.sigmoid() + 1e-3),
+        lambda x: x.tanh() / (1e4 * x.abs().clamp_min(1e-4)),
+        lambda x: x.tanh() / torch.maximum(x, torch.full((), 1e-6)),
+        lambda x: x.clamp(-65504, 65504),
         lambda x: x.tanh().view(torch.int32),
     ],
 )
@@ -166,6 +172,38 @@ def test_deep_graph_takes_linear_work(monkeypatch):
     monkeypatch.setitem(op_rules.RULES, "maximum", lambda scope: calls.append(scope) or rule(scope))
     assert len(Ranges(traced.graph, {weight: "w"}).bound(stream).formula) < 1000
     assert depth <= len(calls) <= 3 * depth
+
+
+def calls_made(function):
+    with cProfile.Profile() as profile:
+        function()
+    return sum(entry.callcount for entry in profile.getstats())
+
+
+def test_nested_activations_take_linear_work():
+    def work(depth):
+        def function(x, weight):
+            hidden = F.linear(x, weight)
+            for _ in range(depth):
+                hidden = hidden * torch.sigmoid(hidden) + 0.3 * hidden
+            return hidden
+
+        traced = Traced(function, [torch.randn(4, 16)], {"weight": torch.randn(16, 16)})
+        calls = calls_made(lambda: (traced.ranges.bound(traced.output), producer(traced.output)))
+        return calls, traced.ranges.bound(traced.output)
+
+    (_, small), (shallow, _), (deep, large) = work(2), work(10), work(20)
+    assert shallow < 2_000_000 and deep < 3 * shallow
+    assert small is not None and large is None
+
+
+def test_a_producer_is_sought_only_so_far():
+    traced = Traced(torch.tanh, [torch.randn(2, 4)])
+    build, chain = traced.builder(), [traced.output]
+    for _ in range(200):
+        chain.append(build(aten.add.Tensor, chain[-1], 1.0))
+    assert producer(chain[0]) == "tanh"
+    assert calls_made(lambda: producer(chain[200])) < 1.1 * calls_made(lambda: producer(chain[100]))
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,30 @@ def test_an_unknown_op_gives_way_to_a_measured_scale(graphs):
     assert sources()["fc", "input"] == "measured"
 
 
+def norm(y):
+    return y.norm(dim=-1, keepdim=True)
+
+
+NORMALISED = {
+    "normalize": F.normalize,
+    "plus_epsilon": lambda y: y / (norm(y) + 1e-6),
+    "under_the_root": lambda y: y / (y.square().sum(-1, keepdim=True) + 1e-12).sqrt(),
+    "rsqrt": lambda y: y * y.square().sum(-1, keepdim=True).clamp_min(1e-12).rsqrt(),
+    "reciprocal": lambda y: y * norm(y).clamp(min=1e-8).reciprocal(),
+    "clamped_reciprocal": lambda y: y * norm(y).reciprocal().clamp(max=1e8),
+    "negative": lambda y: y / (-1e-6 - norm(y)),
+}
+
+
+@pytest.mark.parametrize("name", NORMALISED)
+def test_an_epsilon_proves_nothing(graphs, name):
+    model = Lambda(lambda m, x: m.b(NORMALISED[name](m.a(x))), a=nn.Linear(64, 64), b=nn.Linear(64, 64))
+    x = tokens(TOKENS, 64)
+    errors = [*map(error, step(fp8(model, scaling="proven"), model, x), step(model, model, x))]
+    assert_all_fp8(6)
+    assert 0.01 < max(errors) < cases.GRADIENT_LIMIT
+
+
 def test_the_guard_keeps_a_proven_scale_only_within_its_budget():
     budget = twins.SLACK_BUDGET
     measured = torch.tensor([1.0, 1 / budget, 0.99 / budget, 1.01, math.nan])

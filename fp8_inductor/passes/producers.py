@@ -22,6 +22,7 @@ from fp8_inductor.passes.bound.norms import match_norm, match_norm_backward
 from fp8_inductor.passes.bound.softmax import FUSED_ATTENTION, match_attention, match_softmax, match_softmax_backward
 
 _GATED = {"silu": "swiglu", "gelu": "geglu"}
+_FARTHEST = 64  # nodes looked through, so that linears along one chain do not each walk all of it
 
 
 def producer(node: fx.Node) -> str:
@@ -30,7 +31,9 @@ def producer(node: fx.Node) -> str:
     One of softmax, layer_norm, rms_norm, gelu, silu, relu, sigmoid, tanh, swiglu, geglu, attention and matmul, any
     of these with the suffix "_backward", "input" for an input of the graph, or "other".
     """
-    while node.op != "placeholder":
+    for _ in range(_FARTHEST):
+        if node.op == "placeholder":
+            return "input"
         if op(node) == "cat":  # The gradient of a chunked tensor.
             names = {_layer(uncast(part)) for part in argument(node, 0)}
             return (names.pop() if len(names) == 1 else None) or "other"
@@ -40,7 +43,7 @@ def producer(node: fx.Node) -> str:
         if source is None:
             return "other"
         node = source
-    return "input"
+    return "other"
 
 
 def _behind(node: fx.Node) -> fx.Node | None:

@@ -38,6 +38,9 @@ NON_NEGATIVE = Interval(0.0, math.inf)
 UNIT = Interval(0.0, 1.0)
 IMAGES = {"sigmoid": UNIT, **dict.fromkeys(("tanh", "erf", "sin", "cos", "sign"), Interval(-1.0, 1.0))}
 _UNCHANGED = COPIES | SELECTIONS | {"convert_element_type", "_to_copy", "amax", "amin"}
+# Values keep so far from an epsilon, or from a clamp against overflow, that a scale made of either flushes them.
+SMALLEST_FLOOR = 0.25
+LARGEST_CLAMP = 1024
 
 
 def intervals(graph: fx.Graph) -> dict[fx.Node, Interval]:
@@ -52,12 +55,20 @@ def intervals(graph: fx.Graph) -> dict[fx.Node, Interval]:
 
     for node in graph.nodes:
         if is_float(node):
-            low, high = _interval(node, of)
+            low, high = _without_epsilon(_interval(node, of))
             dtype = value(node).dtype
             found[node] = Interval(-_round_up(-low, dtype), _round_up(high, dtype)) if low <= high else ANYTHING
         elif is_tensor(node) and value(node).dtype == torch.bool:
             found[node] = UNIT
     return found
+
+
+def _without_epsilon(interval: Interval) -> Interval:
+    """Moves an end that only keeps a divisor from zero, as in `norm + 1e-6`, to zero. No quotient then rests on it."""
+    low, high = interval
+    if 0 < low < SMALLEST_FLOOR * min(high, 1):
+        return Interval(0.0, high)
+    return Interval(low, 0.0) if 0 < -high < SMALLEST_FLOOR * min(-low, 1) else interval
 
 
 def _round_up(number: float, dtype: torch.dtype) -> float:
@@ -77,6 +88,10 @@ def _interval(node: fx.Node, of: Callable[[Any], Interval]) -> Interval:
     def operand(index: int, keyword: str = "", default: float | None = None) -> Interval:
         arg = argument(node, index, keyword)
         return of(default if arg is None else arg)
+
+    def limit(index: int, keyword: str = "", default: float | None = None) -> Interval:
+        low, high = operand(index, keyword, default)
+        return Interval(low if low >= -LARGEST_CLAMP else -math.inf, high if high <= LARGEST_CLAMP else math.inf)
 
     if name in IMAGES:
         return IMAGES[name]
@@ -117,11 +132,11 @@ def _interval(node: fx.Node, of: Callable[[Any], Interval]) -> Interval:
         case "relu":
             return _ends(max, operand(0), of(0))
         case "clamp_min" | "maximum":
-            return _ends(max, operand(0), operand(1))
+            return _ends(max, limit(0), limit(1))
         case "clamp_max" | "minimum":
-            return _ends(min, operand(0), operand(1))
+            return _ends(min, limit(0), limit(1))
         case "clamp":
-            return _ends(min, _ends(max, operand(0), operand(1, "min", -math.inf)), operand(2, "max", math.inf))
+            return _ends(min, _ends(max, operand(0), limit(1, "min", -math.inf)), limit(2, "max", math.inf))
         case "where":
             return _hull(operand(1), operand(2))
         case "cat":

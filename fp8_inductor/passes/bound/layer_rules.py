@@ -9,7 +9,7 @@ from typing import Any
 from torch import fx
 
 from fp8_inductor.passes.bound import margins
-from fp8_inductor.passes.bound.activations import Activation, match_activation
+from fp8_inductor.passes.bound.activations import Activation
 from fp8_inductor.passes.bound.leaves import Kind, Leaf
 from fp8_inductor.passes.bound.nodes import argument, is_float, is_reshape, mask_gain, op, shape, uncast
 from fp8_inductor.passes.bound.norms import Deviation, NormBackward, match_affine_norm, match_norm, match_norm_backward
@@ -180,5 +180,5 @@ LAYERS: dict[str, tuple[Callable[[Scope], Any], Callable[[Scope, Any], Fact | No
     "norm": (lambda scope: match_norm(scope.node), norm),
     "softmax_backward": (lambda scope: scope.is_gradient and match_softmax_backward(scope.node), softmax_backward),
     "norm_backward": (lambda scope: scope.is_gradient and match_norm_backward(scope.node), norm_backward),
-    "activation": (lambda scope: uncast(scope.node) is scope.node and match_activation(scope.node), activation),
+    "activation": (lambda at: uncast(at.node) is at.node and at.survey.activation(at.node), activation),
 }

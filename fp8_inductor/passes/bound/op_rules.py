@@ -11,6 +11,7 @@ from typing import Any
 import sympy
 import torch.distributed as dist
 
+from fp8_inductor.passes.bound.intervals import LARGEST_CLAMP
 from fp8_inductor.passes.bound.nodes import (
     COPIES,
     SELECTIONS,
@@ -99,6 +100,8 @@ def choice(scope: Scope) -> Fact | None:
     if op(node) != "where" and math.isfinite(scope.survey.interval(node).magnitude):
         return None  # The limits themselves are the better bound.
     options = node.args[1:] if op(node) == "where" else (*node.args, *node.kwargs.values())
+    if op(node) != "where" and any(abs(constant(option) or 0) > LARGEST_CLAMP for option in options):
+        return None
     return _hull([scope.operand(option) for option in options if option is not None])
 
 
@@ -149,7 +152,7 @@ def multiplication(scope: Scope) -> Fact | None:
 
 @rule("div")
 def division(scope: Scope) -> Fact | None:
-    """|x / y| <= |x| / min|y|"""
+    """|x / y| <= |x| / min|y|, where an epsilon does not count as min|y|"""
     divisor = argument(scope.node, 1)
     number = constant(divisor)
     low, high = scope.survey.interval(divisor) if number is None else (number, number)

@@ -10,6 +10,7 @@ cancel is never read.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
@@ -100,12 +101,13 @@ class Polynomial:
     def __pow__(self, power: int) -> Polynomial:
         return math.prod([self if power > 0 else _inverse(self)] * abs(power), start=Polynomial.of(1))
 
+    @functools.cached_property
     def bases(self) -> set[Hashable]:
-        """The names, nodes and sizes that occur, also inside functions."""
+        """The names, nodes and sizes that occur, also inside functions. Nested functions share their arguments."""
         found: set[Hashable] = set()
         for term in self.terms:
             for base, _ in term:
-                found |= base[1].bases() if isinstance(base, tuple) else {base}
+                found |= base[1].bases if isinstance(base, tuple) else {base}
         return found
 
 
@@ -202,7 +204,7 @@ def read(root: fx.Node, known: Callable[[fx.Node], Polynomial | None], subject: 
             poly = _read_op(node, lambda index: visit(node.args[index], depth + 1))
         except _Unreadable:
             return None
-        bases = poly.bases()
+        bases = poly.bases
         return poly if subject in bases or not any(isinstance(base, fx.Node) for base in bases) else None
 
     return visit(root, 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ import torch
 from torch import fx
 
 from fp8_inductor.passes.bound import margins
+from fp8_inductor.passes.bound.activations import match_activation
 from fp8_inductor.passes.bound.intervals import ANYTHING, Interval, intervals
 from fp8_inductor.passes.bound.leaves import Kind, Leaf
 from fp8_inductor.passes.bound.nodes import constant, is_float, is_tensor, op, same_rows, shape, uncast
@@ -28,6 +30,7 @@ class Survey:
         self.gradients: set[fx.Node] = set()
         self.weights: set[fx.Node] = set(names)
         self.has_fp16 = False
+        self.activation = functools.cache(match_activation)  # the dearest matcher, and a node may be asked about again
         self._terms: dict[tuple[Leaf | Size | Broadcast, str], Term] = {}
         for node in graph.nodes:
             inputs = node.all_input_nodes
