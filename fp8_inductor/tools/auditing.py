@@ -98,10 +98,9 @@ class _Run(fx.Interpreter):
         if node.target is PROBE:
             _, operands, position = self.fetch_args_kwargs_from_env(node)[0]
             site = self._pipeline.sites[position]
-            reference = site.reference(operands)
-            auditor.matmuls[auditor.full_name(auditor.records[site].module), site].add(
-                result[: len(reference)], reference
-            )
+            reference, record = site.reference(operands), auditor.records[site]
+            by_channel = record.role == "wgrad" and record.operands[-1].producer != "softmax"  # values are no weight
+            auditor.matmuls[auditor.full_name(record.module), site].add(result[: len(reference)], reference, by_channel)
         is_weight = node in self._inputs and self._inputs[node].static
         auditor.tracker.see(node, result, is_weight, functools.partial(self._origin, node))
         return result

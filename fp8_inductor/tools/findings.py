@@ -17,6 +17,7 @@ Table = list[tuple[str, ...]]
 
 # e4m3 alone puts under 3% of noise on an operand and about 4% on a product.
 _OFFENDING_ERROR = 0.1
+_OFFENDING_CHANNEL_ERROR = 0.2
 _MOST_OFFENDERS = 8
 _SHOWN = 15
 
@@ -24,8 +25,19 @@ _SHOWN = 15
 def _badness(row: Row) -> float:
     """A relative error, for an operand as for a matmul."""
     if "error" in row:
-        return row["error"] or 0.0
+        return max(row["error"] or 0.0, (row["channel_error"] or 0.0) * _OFFENDING_ERROR / _OFFENDING_CHANNEL_ERROR)
     return 0.0 if row["snr_mean_db"] is None else float(10 ** (-row["snr_mean_db"] / 20))
+
+
+def _uneven(matmuls: Sequence[Row]) -> list[str]:
+    """A note on weight gradients that are close as a whole, and far off in some channels."""
+    rows = [row for row in matmuls if (row["channel_error"] or 0) > _OFFENDING_CHANNEL_ERROR]
+    names = ", ".join([row["module"] for row in rows if row["channel_error"] > 2 * row["error"]][:_MOST_OFFENDERS])
+    note = (
+        f"The weight gradient is over {_OFFENDING_CHANNEL_ERROR:.0%} off in some channels of {names}: they are too "
+        "small beside the others for one scale per token. fp8.skip cures that, and so does fp8.roles without wgrad."
+    )
+    return [note] if names else []
 
 
 def _cell(number: float | None, form: str) -> str:
@@ -60,7 +72,7 @@ class Audit:
         notes: Sequence[str],
     ) -> None:
         """`patterns` has, for each layer, the name by which its graph knows it."""
-        self._non_finite, self._notes = non_finite, list(notes)
+        self._non_finite, self._notes = non_finite, [*notes, *_uneven(sorted(matmuls, key=_badness, reverse=True))]
         culprit = non_finite.module if non_finite else None
 
         def rank(row: Row) -> tuple[bool, float]:
@@ -111,8 +123,9 @@ class Audit:
         """Lines and tables, in the order in which they are printed."""
         header = ("module", "operand", "role", "scale", "max", "slack", "clipped", "flushed", "SNR dB", "worst row")
         operands = [header, *map(_operand_cells, self._operands[:top])]
-        matmuls: Table = [("module", "role", "error")]
-        matmuls += [(r["module"], r["role"], _cell(r["error"], ".2%")) for r in self._matmuls[:top]]
+        matmuls: Table = [("module", "role", "error", "by channel")]
+        for row in self._matmuls[:top]:
+            matmuls += [(row["module"], row["role"], _cell(row["error"], ".2%"), _cell(row["channel_error"], ".2%"))]
         parts: list[str | Table] = [self._opening(), ""]
         for name, table, rows in (("operands", operands, self._operands), ("matmuls", matmuls, self._matmuls)):
             parts += [f"The worst {len(table) - 1} of {len(rows)} {name}:", table, ""] if rows else []

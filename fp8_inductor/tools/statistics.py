@@ -10,6 +10,7 @@ from torch import Tensor
 
 EXACT_DB = 60.0  # what a row counts as if rounding left it exact, or nearly so
 _ROUNDING = 1.001  # a row's maximum may pass the largest FP8 value by its scale's own rounding
+_CHANNEL_QUANTILE = 0.95  # A single channel can be far off by chance, where its terms cancel.
 
 
 @dataclass
@@ -60,13 +61,26 @@ class MatmulTally:
     signal: float = 0.0
     noise: float = 0.0
     non_finite: int = 0
+    # A weight gradient's signal and noise, in each output channel and in each input channel.
+    channels: dict[tuple[int, int], Tensor] = field(default_factory=dict)
 
-    def add(self, result: Tensor, reference: Tensor) -> None:
+    def add(self, result: Tensor, reference: Tensor, by_channel: bool) -> None:
         finite = result.isfinite() & reference.isfinite()
         result, reference = (each.double().where(finite, 0) for each in (result, reference))
-        self.signal += float(reference.square().sum())
-        self.noise += float((result - reference).square().sum())
+        signal, noise = reference.square(), (result - reference).square()
+        self.signal += float(signal.sum())
+        self.noise += float(noise.sum())
+        for dim in (-1, -2) if by_channel else ():
+            # Dimensions in front are a batch, which may differ from call to call.
+            sums = [each.sum(dim).reshape(-1, each.size(-3 - dim)).sum(0) for each in (signal, noise)]
+            key = dim, len(sums[0])
+            self.channels[key] = self.channels.get(key, 0) + torch.stack(sums).cpu()
         self.non_finite += int((~finite).sum())
 
     def figures(self) -> dict[str, float | None]:
-        return {"error": math.sqrt(self.noise / self.signal) if self.signal else None, "non_finite": self.non_finite}
+        ratios = [(noise / signal)[signal > 0] for signal, noise in self.channels.values() if self.signal]
+        return {
+            "error": math.sqrt(self.noise / self.signal) if self.signal else None,
+            "channel_error": max((float(each.sqrt().quantile(_CHANNEL_QUANTILE)) for each in ratios), default=None),
+            "non_finite": self.non_finite,
+        }

@@ -97,6 +97,34 @@ def test_masks_are_not_blamed_and_a_backward_op_is():
     assert (found["phase"], found["where"]) == ("backward", "the result of div") and "test_audit.py" in found["source"]
 
 
+class FusedQK(nn.Module):
+    def __init__(self, ratio):
+        super().__init__()
+        self.qk = nn.Linear(64, 128, bias=False)
+        self.qk.weight.data[:64] *= ratio
+
+    def forward(self, x):
+        return F.normalize(self.qk(x).unflatten(-1, (2, 64)), dim=-1)
+
+
+def test_a_weight_gradient_that_is_lost_in_some_channels_is_named_and_cured(graphs):
+    model, x, grad = FusedQK(1e5), torch.randn(200, 64), torch.randn(200, 2, 64)
+    result = fp8_inductor.audit(model, (x,), loss_fn=lambda y: (y * grad).sum())
+    figures = row(result.to_dict()["matmuls"], role="wgrad")
+    assert figures["error"] < 0.06 and figures["channel_error"] > 0.5 and result.to_dict()["offenders"] == ["qk"]
+    assert "some channels of qk" in str(result) and "fp8.roles without wgrad" in str(result)
+
+    def half_error(options):
+        runs = torch.compile(model, backend="fp8", options=options), model
+        got, want = (torch.autograd.grad(run(x), model.qk.weight, grad)[0][:64] for run in runs)
+        return (got - want).norm() / want.norm()
+
+    assert half_error({}) > 0.5 and half_error(result.options) < 1e-5
+    assert 1e-3 < half_error({"fp8.roles": ["forward", "dgrad"]}) < 0.03
+    even = audited(FusedQK(100), (x,), train=True)
+    assert row(even["matmuls"], role="wgrad")["channel_error"] < 0.06 and not even["offenders"]
+
+
 def test_a_model_with_nothing_to_convert():
     result = fp8_inductor.audit(*models.nothing(), train=True)
     assert "Nothing ran in FP8" in str(result) and result.options == {}
