@@ -1,10 +1,13 @@
-"""Module names as users write them, and the globs that select them."""
+"""Module names as users write them, the globs that select them, and the names and sizes of special layers."""
 
 from __future__ import annotations
 
 import re
 from fnmatch import fnmatchcase
 
+MOST_EXPERTS = 1024
+_HIGHEST_ADAPTER_RANK = 256
+_SMALLEST_VOCABULARY = 30000  # for a head that nothing but its size gives away
 _HEAD_NAMES = frozenset({"lm_head", "embed_out", "vocab_projector"})
 _CONTAINER = re.compile(r"\._(?:modules|parameters|buffers)\[|\.__dict__\[")
 _GETATTR = re.compile(r"getattr\(([^()]*), '([^']*)'\)")
@@ -30,6 +33,14 @@ def matches(pattern: str, name: str) -> bool:
 
 def is_head_name(name: str) -> bool:
     return name.rpartition(".")[2] in _HEAD_NAMES
+
+
+def is_head_size(outputs: int, inputs: int) -> bool:
+    return outputs >= _SMALLEST_VOCABULARY and outputs > 4 * inputs
+
+
+def is_adapter_size(inputs: int, rank: int, outputs: int) -> bool:
+    return rank <= _HIGHEST_ADAPTER_RANK and 4 * rank <= min(inputs, outputs)
 
 
 def is_adapter_name(name: str) -> bool:

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.twins import ALIGNMENT, dequantize, quantize_rows
-from fp8_inductor.names import is_adapter_name, is_head_name, matches
+from fp8_inductor.names import MOST_EXPERTS, is_adapter_name, is_adapter_size, is_head_name, is_head_size, matches
 
 FORMAT = 1
 
@@ -29,9 +29,6 @@ _log = logging.getLogger(__name__)
 
 _BUFFERS = {"weight_fp8": torch.uint8, "weight_scale": torch.float32}
 _HALF = (torch.bfloat16, torch.float16)
-_MOST_EXPERTS = 1024
-_HIGHEST_ADAPTER_RANK = 256
-_SMALLEST_VOCABULARY = 30000
 _WRITING_METHODS = frozenset(
     {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ipow__", "__imod__"}
 )
@@ -207,7 +204,7 @@ class _Survey:
         for module in modules:
             for first, second in pairwise(child for child in module.children() if child in self.names):
                 (rank, inputs), (outputs, inner) = _sizes(first), _sizes(second)
-                if rank == inner <= _HIGHEST_ADAPTER_RANK and 4 * rank <= min(inputs, outputs):
+                if rank == inner and is_adapter_size(inputs, rank, outputs):
                     self._adapters |= {first, second}
 
     def _is_head(self, layer: nn.Module, name: str) -> bool:
@@ -216,12 +213,12 @@ class _Survey:
         outputs, inputs = _sizes(layer)
         like_an_embedding = outputs != inputs and (outputs, inputs) in self._embeddings
         is_last = layer is next(reversed(self.names))
-        return is_last and (like_an_embedding or outputs >= max(_SMALLEST_VOCABULARY, 4 * inputs + 1))
+        return is_last and (like_an_embedding or is_head_size(outputs, inputs))
 
     def _is_router(self, layer: nn.Module, name: str) -> bool:
         """A narrow layer that is called a router, or that stands beside experts. Being called `gate` is not enough."""
         outputs, _ = _sizes(layer)
-        if outputs > _MOST_EXPERTS:
+        if outputs > MOST_EXPERTS:
             return False
         parent_name, _, own_name = name.removesuffix(".base_layer").rpartition(".")  # as peft wraps it
         parent = self._model.get_submodule(parent_name)

@@ -8,18 +8,16 @@ import torch
 from torch import fx
 
 from fp8_inductor.kernels.twins import ALIGNMENT
-from fp8_inductor.names import is_adapter_name, is_head_name
+from fp8_inductor.names import MOST_EXPERTS, is_adapter_name, is_adapter_size, is_head_name, is_head_size
 from fp8_inductor.passes.builder import value
 from fp8_inductor.passes.inputs import Input
-from fp8_inductor.passes.match import GROUPED, MATMULS, Linear
-from fp8_inductor.passes.nodes import aten, depends_on_data, first_input, hint, is_backward, origin, same, shape
+from fp8_inductor.passes.match import Linear, module_name
+from fp8_inductor.passes.nodes import aten, depends_on_data, first_input, hint, origin, same, shape
 from fp8_inductor.passes.producers import producer
+from fp8_inductor.passes.uses import Use, find_updates, find_uses
 
 _HALF = (torch.bfloat16, torch.float16)
-_CHOOSERS = frozenset({aten.topk, aten.argmax, aten.sort, aten.kthvalue, aten.max})
-_MOST_EXPERTS = 1024
-_HIGHEST_ADAPTER_RANK = 256
-_SMALLEST_VOCABULARY = 30000  # for a head that nothing but its size gives away
+_MOST_EXPERTS_UNSEEN = 512  # for a router that nothing but its size gives away
 
 
 def obstacle(linear: Linear) -> str:
@@ -46,13 +44,10 @@ def _has_weight(linear: Linear) -> bool:
     return linear.parameter is not None or origin(linear.weight.node).op == "placeholder"
 
 
-def _is_chooser(node: fx.Node) -> bool:
-    # A plain maximum, as against one that also gives its place, chooses nothing.
-    return getattr(node.target, "overloadpacket", None) in _CHOOSERS and node.target is not aten.max.default
-
-
-def _is_loss(node: fx.Node) -> bool:
-    return "log_softmax" in str(node.meta.get("original_aten", ""))
+def _called(node: fx.Node) -> str:
+    """The name of the function that the user's code called."""
+    stack = node.meta.get("source_fn_stack")
+    return getattr(stack[-1][1], "__name__", "") if stack else ""
 
 
 class Exclusions:
@@ -65,17 +60,10 @@ class Exclusions:
         self._half_model = any(value(linear.node).dtype in _HALF for linear in linears) or any(
             value(node).dtype in _HALF for node in weights if node.op == "placeholder"
         )
-        # For each node, what its value reaches before it passes through a matmul.
-        self._reaches: dict[fx.Node, frozenset[str]] = {}
-        for node in reversed(graph.nodes):
-            reached: frozenset[str] = frozenset()
-            for user in node.users:
-                if (user.target in MATMULS or user.target is GROUPED) and not is_backward(user):
-                    reached |= {"matmul"}
-                elif not is_backward(user):
-                    kinds = {"choice"} if _is_chooser(user) else {"loss"} if _is_loss(user) else set()
-                    reached |= self._reaches[user] | kinds
-            self._reaches[node] = reached
+        self._uses = find_uses(graph)
+        self._updated, self._in_update = find_updates(graph)
+        self._differentiates = any("autograd_grad" in _called(linear.node) for linear in linears)
+        self._input_widths = {hint(linear.sizes[2]) for linear in linears}
         self._adapters = self._find_adapters(linears)
 
     @staticmethod
@@ -85,27 +73,53 @@ class Exclusions:
         found = set()
         for second in by_node.values():
             first = by_node.get(origin(second.input.node))
-            if first is not None and same(first.sizes[1], second.sizes[2]):
-                rank, outer = int(first.sizes[1]), min(int(first.sizes[2]), int(second.sizes[1]))
-                if rank <= _HIGHEST_ADAPTER_RANK and 4 * rank <= outer:
-                    found |= {first.node, second.node}
+            is_pair = first is not None and same(first.sizes[1], second.sizes[2])
+            if first and is_pair and is_adapter_size(int(first.sizes[2]), int(first.sizes[1]), int(second.sizes[1])):
+                found |= {first.node, second.node}
         return found
 
     def _is_head(self, linear: Linear) -> bool:
         _, outputs, inputs = linear.sizes
-        reached = self._reaches[linear.node]
+        uses = self._uses[linear.node]
         if is_head_name(linear.module):
             return True
-        if "matmul" in reached:
+        if Use.MATMUL in uses:
             return False
         # The shape must be a table's whole shape: a model may be as wide as its table of positions is long.
         like_a_table = any(same(outputs, rows) and same(inputs, width) for rows, width in self._embeddings.values())
         return (
-            "loss" in reached
+            Use.LOG_SOFTMAX in uses
+            or (Use.LOGSUMEXP in uses and not self._is_router(linear))  # A router's z-loss has one too.
             or origin(linear.weight.node) in self._embeddings
             or (like_a_table and not same(outputs, inputs))
-            or int(outputs) >= max(_SMALLEST_VOCABULARY, 4 * int(inputs) + 1)
+            or is_head_size(int(outputs), int(inputs))
         )
+
+    def _is_router(self, linear: Linear) -> bool:
+        uses, is_narrow = self._uses[linear.node], int(linear.sizes[1]) <= MOST_EXPERTS
+        ranked = Use.PART_RANKED in uses or (is_narrow and Use.RANKED in uses)
+        return (is_narrow and Use.TOP_K in uses) or (ranked and not self._is_search(linear))
+
+    def _may_be_router(self, linear: Linear) -> bool:
+        """Whether a graph break hides the use of a narrow output, of a width that no linear here takes in."""
+        outputs, inputs = int(linear.sizes[1]), int(linear.sizes[2])
+        is_narrow = outputs < inputs and outputs <= _MOST_EXPERTS_UNSEEN and outputs not in self._input_widths
+        is_hidden = linear.parameter is not None and linear.parameter.before_break
+        return is_narrow and is_hidden and Use.ROWS_RETURNED in self._uses[linear.node]
+
+    def _is_search(self, linear: Linear) -> bool:
+        uses = self._uses[linear.node]
+        return Use.INDICES in uses and not uses & (Use.MULTIPLIED | Use.RETURNED)
+
+    def _is_optimizer_step(self, linear: Linear) -> bool:
+        """Whether a product goes into the update of an input, and nothing shows it to be a model's layer."""
+        source = origin(linear.weight.node)
+        is_layer = _called(linear.node).lower() == "linear" or module_name(linear.node) or len(linear.matmuls) > 1
+        # A weight that is updated here is a model's only if its gradient is taken here too, as by torch.func.grad.
+        is_trained = (
+            self._differentiates if source in self._updated else linear.parameter and linear.parameter.trainable
+        )
+        return linear.node in self._in_update and _has_weight(linear) and not (is_layer or is_trained)
 
     def reason(self, linear: Linear) -> str:
         if linear.input.node in self._weights and linear.weight.node in self._weights:
@@ -114,10 +128,16 @@ class Exclusions:
             return "neither operand is a weight"
         if self._is_head(linear):
             return "output head over a vocabulary"
-        if "choice" in self._reaches[linear.node] and int(linear.sizes[1]) <= _MOST_EXPERTS:
+        if self._is_router(linear):
             return "expert router: its output reaches a top-k"
         if is_adapter_name(linear.module) or linear.node in self._adapters:
             return "low-rank adapter"
         if self._half_model and value(linear.node).dtype == torch.float32:
             return "fp32 layer inside a half-precision model"
+        if self._is_search(linear):
+            return "its output only decides a choice, such as an argmin"
+        if self._may_be_router(linear):
+            return "perhaps an expert router: a graph break hides what its narrow output decides"
+        if self._is_optimizer_step(linear):
+            return "optimizer step: it is no layer, and its result updates an input"
         return ""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import fx
@@ -19,11 +19,13 @@ class Input:
     static: bool  # a parameter or a buffer
     trainable: bool
     buffer: bool = False  # or computed from one. Buffers are state, which code after a graph break may update
+    before_break: bool = False  # its graph ends in a graph break
 
 
 def describe_inputs(module: fx.GraphModule) -> list[Input]:
     """One record per placeholder of Dynamo's graph, which alone knows these things."""
     described = []
+    breaks = bool(getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", False))
     for node in module.graph.find_nodes(op="placeholder"):
         example = node.meta.get("example_value")
         source = getattr(getattr(node, "_dynamo_source", None), "name", node.name)
@@ -31,7 +33,7 @@ def describe_inputs(module: fx.GraphModule) -> list[Input]:
         is_parameter = isinstance(example, torch.nn.Parameter) or "._parameters[" in source
         trainable = bool(getattr(example, "requires_grad", False))
         described.append(Input(dotted(source), is_parameter or is_buffer, trainable, is_buffer and not is_parameter))
-    return described
+    return [replace(each, before_break=breaks) for each in described]
 
 
 def locate_inputs(graph: fx.Graph, inputs: Sequence[Input]) -> dict[fx.Node, Input]:
@@ -58,7 +60,9 @@ def find_weights(graph: fx.Graph, inputs: dict[fx.Node, Input]) -> dict[fx.Node,
             found = [weights[source] for source in sources if source in weights]
             if found:
                 trainable, buffer = any(each.trainable for each in found), any(each.buffer for each in found)
-                weights[node] = Input(found[0].name, True, trainable, buffer and node.target is not ops.dequantize)
+                weights[node] = replace(
+                    found[0], trainable=trainable, buffer=buffer and node.target is not ops.dequantize
+                )
             else:
                 constants.add(node)
     return weights
