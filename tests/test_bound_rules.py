@@ -164,7 +164,7 @@ def test_image_holds_and_its_mutant_does_not(name, monkeypatch):
         (lambda x: torch.exp(-(x * x)), 1),
         (lambda x: 1 / (2 + x.abs()), 0.5),
         (lambda x: x.tanh() / 2**-10, 1024),
-        (lambda x: 1 / x.clamp(2**-10, 2**-9), 1024),
+        (lambda x: 1 / (2**-10 * (1 + x.sigmoid())), 1024),
         (lambda x: F.dropout(x.sigmoid(), 0.5), 2),
         (lambda x: (9 * x).softmax(0), 1),
     ],
