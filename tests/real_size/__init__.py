@@ -1,0 +1,1 @@
+"""Plans for one layer of each well-known model, at its published width, on fake tensors."""
