@@ -82,6 +82,12 @@ def _writes(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
     return name in _WRITING_METHODS or (name.endswith("_") and not name.endswith("__"))
 
 
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    """Called for real, because torch 2.11 traces `is_exporting()` as true under a plain `torch.compile` too."""
+    return torch.compiler.is_exporting()
+
+
 class StoredWeight(nn.Module):
     """Mixed into the class of a layer whose weight is stored."""
 
@@ -94,7 +100,7 @@ class StoredWeight(nn.Module):
     @property
     def weight(self) -> Tensor:
         # An exported program holds only torch's own ops, and so runs where this package is not installed.
-        expand = dequantize if torch.compiler.is_exporting() else ops.dequantize
+        expand = dequantize if _is_exporting() else ops.dequantize
         weight = expand(self.weight_fp8, self.weight_scale, self.weight_dtype)
         if self.weight_transposed:
             weight = weight.t()
