@@ -13,6 +13,7 @@ from torch import fx
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.pointwise import ARITHMETIC, FP8, LOGIC, TRITON_TYPES
 from fp8_inductor.passes.builder import value
+from fp8_inductor.passes.extremes import LEFT_TO_INDUCTOR
 from fp8_inductor.passes.nodes import (
     ALIASES,
     CONVERT,
@@ -54,6 +55,11 @@ def _reduced(node: fx.Node) -> tuple[set[int], bool]:
     keep = node.args[2] if len(node.args) > 2 else node.kwargs.get("keepdim", False)
     listed = [dims] if isinstance(dims, int) else dims or range(rank)
     return {dim % rank for dim in listed}, bool(keep)
+
+
+def _is_ours_to_compute(node: fx.Node) -> bool:
+    is_logical_or = node.target is aten.sum.dim_IntList and value(node).dtype == torch.bool
+    return value(node).dtype in TRITON_TYPES and not is_logical_or and LEFT_TO_INDUCTOR not in node.meta
 
 
 def _is_elementwise(node: fx.Node) -> bool:
@@ -116,7 +122,7 @@ class Frame:
 
     def is_elementwise(self, node: fx.Node) -> bool:
         span = self.span(node)
-        if node.op != "call_function" or span is None or value(node).dtype not in TRITON_TYPES:
+        if node.op != "call_function" or span is None or not _is_ours_to_compute(node):
             return False
         if node.target in CONSTANTS:
             return isinstance(node.args[-1], int | float)
@@ -131,7 +137,7 @@ class Frame:
         if (reduction is node and node.target not in ROW_REDUCTIONS) or not self.is_full(first_input(reduction)):
             return False
         dims, keep = _reduced(reduction)
-        known = value(node).dtype in TRITON_TYPES and value(first_input(reduction)).dtype in TRITON_TYPES
+        known = _is_ours_to_compute(node) and value(first_input(reduction)).dtype in TRITON_TYPES
         return known and keep and dims == {len(shape(first_input(reduction))) - 1}
 
     def is_column_sum(self, node: fx.Node) -> bool:
@@ -139,7 +145,7 @@ class Frame:
             return False
         sizes = shape(first_input(node))
         left = [dim for dim in range(len(sizes)) if dim not in _reduced(node)[0] and not same(sizes[dim], 1)]
-        return left == [len(sizes) - 1] and value(node).dtype in TRITON_TYPES
+        return left == [len(sizes) - 1] and _is_ours_to_compute(node)
 
     def is_concatenation(self, node: fx.Node) -> bool:
         """Of tensors side by side, or matrices one under another, which a kernel can read where they lie."""

@@ -60,7 +60,7 @@ BOOLEANS = {
     "any": [
         "({a} > 1.5).any({last}, keepdim=True)",
         "{a}.round().any({d}, keepdim=True)",
-        "({a} > 1.5).amax({last}, keepdim=True) & {p}",
+        "({a} > 1.5).sum({dims}, keepdim=True, dtype=torch.bool) & {p}",
     ],
 }
 REDUCTIONS = {
@@ -78,7 +78,12 @@ REDUCTIONS = {
         "{a} * ({a}.square().mean({last}, keepdim=True) + 0.01).rsqrt()",
         "{a} + {a}.mean()",
     ],
-    "amax": ["{a} - 0.1 * {a}.amax({dims}, keepdim=True)", "{a} / ({a}.abs().amax({last}, keepdim=True).detach() + 1)"],
+    "amax": [
+        "{a} - 0.1 * {a}.amax({dims}, keepdim=True)",
+        "{a} + 0.1 * ({a} == {a}.amax({last}, keepdim=True))",
+        "{a} - 0.1 * {a}.amax({last}, keepdim=True)",
+        "{a} / ({a}.abs().amax({last}, keepdim=True).detach() + 1)",
+    ],
     "var_mean": [
         "({a} - torch.var_mean({a}, {last}, keepdim=True)[1]) * torch.var_mean({a}, {last}, keepdim=True)[0].sqrt()",
         "{a} * (torch.var_mean({a}, {dims}, correction=0, keepdim=True)[0] + 1).rsqrt()",

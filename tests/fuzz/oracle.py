@@ -58,6 +58,7 @@ class _Trial:
         self.model = scope["Model"]().to(device, self.dtype)
         self.calls = [scope["inputs"](size) for size in self.sizes]
         self.is_half = self.dtype != torch.float32 or bool(self.autocast) or bool(re.search(r"half|bfloat16", source))
+        self.has_maximum = bool(re.search("amax|amin", source))
 
     def _inputs(self, call, dtype):
         for x, *others in zip(call, *self.calls, strict=True):
@@ -100,6 +101,11 @@ class _Trial:
         with Dithered(seed, per_row, self.options.get("fp8.grad_dtype") == "e5m2"):
             return self.eager(self.model, self.dtype)
 
+    def without_fp8(self):
+        options = {key: held for key, held in self.options.items() if not key.startswith("fp8.")}
+        function = torch.compile(self.model, dynamic=self.dynamic or None, options=options)
+        return self.results(function, self.model, self.dtype)
+
     def compiled(self):
         """The results, whether FP8 matmuls ran, and the kernels that differ from their twins."""
         torch.compiler.reset()
@@ -113,7 +119,8 @@ class _Trial:
             return results, any(row["fp8"] for row in rows), []
         ours = parse(None, {key: held for key, held in options.items() if key.startswith("fp8.")})[0]
         # Twins round each half-precision value, and kernels do so only if asked. Otherwise their own results go on.
-        in_step = not self.is_half or "emulate_precision_casts" in options
+        # So they do beside a maximum, whose gradient looks for the very bits that forward found.
+        in_step = (not self.is_half or "emulate_precision_casts" in options) and not self.has_maximum
         picker = Picker(ours.gemm_backend, ours.swizzle)
         with through_kernels("cpu", picker, ours.kernels == "auto", in_step) as graphs:
             results = self.results(function, self.model, self.dtype)
@@ -165,9 +172,10 @@ def _judge(trial, reraise):
             draw = trial.yardstick(seed)
             worst |= {name: max(worst[name], _distance(draw[name], truth[name])) for name in suspects}
     for name in itertools.filterfalse(explained, errors):
-        return Verdict(
-            "flagged", "a wrong number", f"{name} is {errors[name]:.1%} off, the yardstick {worst[name]:.1%}"
-        )
+        detail = f"{name} is {errors[name]:.1%} off, the yardstick {worst[name]:.1%}"
+        if trial.device != "cpu":  # the fault may be Inductor's own
+            detail += f", plain Inductor {_distance(trial.without_fp8()[name], truth[name]):.1%}"
+        return Verdict("flagged", "a wrong number", detail)
     if not ran or max(errors.values()) < 1e-5:
         return Verdict("flagged", "no FP8 matmul ran")
     return Verdict("passed")

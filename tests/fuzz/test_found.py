@@ -1,0 +1,45 @@
+"""Modules that were once flagged, reduced."""
+
+import pytest
+
+from tests.fuzz.case import Case
+from tests.fuzz.oracle import check
+
+
+def case(text, *shapes, **settings):
+    """`text` is an expression of the inputs `x0`, `x1`..., and of `self.fc0` and `self.fc1`, both 32 wide."""
+    parts = {name: f"self.{name} = nn.Linear(32, 32)" for name in ("fc0", "fc1")}
+    inputs = {f"x{i}": f"torch.randn({shape}).requires_grad_()" for i, shape in enumerate(shapes)}
+    return Case(parts, inputs, {"v0": text}, outputs=("v0",), **settings).pruned()
+
+
+PROVEN = {"fp8.scaling": "proven"}
+FOUND = {
+    "one scale for a whole batch": case("x0.tanh() @ x1", [6, 5, 32], [6, 32, 32], options=PROVEN),
+    "a sum of booleans": case("self.fc0(x0 + (x0 > 0).sum(-1, True, dtype=torch.bool))", [9, 32]),
+    "a maximum's gradient in bf16": case(
+        "self.fc1((lambda h: h - 0.1 * h.abs().amax(-1, True))(self.fc0(x0).tanh() * x1))",
+        [9, 32],
+        [9, 32],
+        dtype="bfloat16",
+    ),
+    "a maximum's gradient in fp32": case(
+        "self.fc0((lambda h: h - 0.1 * h.amax(-1, True))(x0 / (x1.abs() + 1)))", [9, 32], [9, 1]
+    ),
+    "equality with a maximum": case(
+        "(lambda h, top: self.fc0(h - top) + (h == top))(*(lambda h: (h, h.amax(-1, True)))(x0 / (x1.abs() + 1)))",
+        [37, 32],
+        [37, 1],
+        training=False,
+    ),
+    "the gradient of an infinity norm": case(
+        "(lambda h: self.fc0(h - 0.1 * h.norm(torch.inf, -1, True)))(x0 / (x1.abs() + 1))", [37, 32], [37, 1]
+    ),
+}
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", FOUND)
+def test_a_module_that_was_flagged_passes(name, where):
+    verdict = check(FOUND[name].source, where, reraise=True)
+    assert verdict.status == "passed", verdict
