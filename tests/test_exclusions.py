@@ -261,7 +261,7 @@ def test_a_model_on_plain_tensors_is_converted(graphs, name):
     function, trained = FUNCTIONAL[name]
     x, w, other = torch.randn(64, 64), torch.randn(64, 64, requires_grad=trained), torch.randn(64, 64)
     assert 1e-3 < error(fp8(function)(x, w, other.clone()), function(x, w, other.clone())) < 0.08
-    assert graphs.fp8_matmuls == 1
+    assert graphs.fp8_matmuls == (2 if name == "trained_in_the_graph" else 1)
 
 
 def test_include_cannot_overrule_an_obstacle(graphs):

@@ -17,6 +17,8 @@ from fp8_inductor.passes.producers import producer
 from fp8_inductor.passes.uses import Use, find_updates, find_uses
 
 _HALF = (torch.bfloat16, torch.float16)
+_GRAD_CALL = "_autograd_grad"  # as torch.func.grad is traced
+_LAYER_CALLS = ("linear", "Linear", _GRAD_CALL)
 _MOST_EXPERTS_UNSEEN = 512  # for a router that nothing but its size gives away
 
 
@@ -62,7 +64,7 @@ class Exclusions:
         )
         self._uses = find_uses(graph)
         self._updated, self._in_update = find_updates(graph)
-        self._differentiates = any("autograd_grad" in _called(linear.node) for linear in linears)
+        self._differentiates = any(_called(linear.node) == _GRAD_CALL for linear in linears)
         self._input_widths = {hint(linear.sizes[2]) for linear in linears}
         self._adapters = self._find_adapters(linears)
 
@@ -114,7 +116,7 @@ class Exclusions:
     def _is_optimizer_step(self, linear: Linear) -> bool:
         """Whether a product goes into the update of an input, and nothing shows it to be a model's layer."""
         source = origin(linear.weight.node)
-        is_layer = _called(linear.node).lower() == "linear" or module_name(linear.node) or len(linear.matmuls) > 1
+        is_layer = _called(linear.node) in _LAYER_CALLS or module_name(linear.node) or len(linear.matmuls) > 1
         # A weight that is updated here is a model's only if its gradient is taken here too, as by torch.func.grad.
         is_trained = (
             self._differentiates if source in self._updated else linear.parameter and linear.parameter.trainable
