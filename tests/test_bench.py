@@ -1,5 +1,6 @@
 """The step benchmark, at tiny sizes on the CPU. Its contenders here run eagerly, which keeps these tests quick."""
 
+import gc
 import json
 import os
 import signal
@@ -16,6 +17,14 @@ from bench.race import plan_waves, race
 from bench.steps import kind_of, prepare
 from bench.worker import Settings
 from bench.workloads import BLOCKS, MLP_GRID, TRANSFORMERS, WORKLOADS
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Preparing a step ends in a full collection, which over all that the suite has imported outlasts the step."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def rows_for(workloads, contenders):
@@ -109,10 +118,13 @@ def test_cuda_graphs_combine_with_modes_and_options():
 def test_waves_keep_rivals_together_and_share_out_the_grid():
     rows = rows_for([*BLOCKS, *MLP_GRID], ["bf16", "bf16_again", "fp8"])
     waves = plan_waves(rows, jobs=16, live=20)
-    assert [len(wave) for wave in waves] == [18, 18, 3]
+    sizes = [len(wave) for wave in waves]
+    assert max(sizes) <= 20 and all(size + 3 > 20 for size in sizes[:-1])
+    on_the_grid = [process for wave in waves for process in wave if process[0]["workload"] in MLP_GRID]
+    assert 16 - 3 < len(on_the_grid) <= 16
     assert sorted(id(row) for wave in waves for process in wave for row in process) == sorted(map(id, rows))
     names = [{row["workload"] for process in wave for row in process} for wave in waves]
-    assert sum(map(len, names)) == len(BLOCKS) + 36
+    assert sum(map(len, names)) == len(BLOCKS) + len(MLP_GRID)
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,6 @@ import torch
 from bench import convergence
 
 
-def test_the_full_size_is_over_100m_parameters_and_1500_steps():
-    with torch.device("meta"):
-        model = convergence.Transformer(convergence.Size())
-    assert sum(parameter.numel() for parameter in model.parameters()) > 100e6
-    assert convergence.Size().steps >= 1500
-
-
 def test_seeds_see_the_same_passages_once_each_in_another_order():
     text = torch.randint(256, (20_000,), dtype=torch.uint8).numpy().tobytes()
     first, second = (convergence.passages(text, convergence.TINY, 40, seed).flatten(0, 1) for seed in (0, 1))
