@@ -8,11 +8,12 @@ import sysconfig
 import venv
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[1]
 PROGRAM = """
 import sys, torch
+from torch._inductor import config
+# Probing the processor and precompiling headers would take most of the time.
+config.cpp.vec_isa_ok, config.cpp_cache_precompile_headers = False, False
 model, x = torch.nn.Linear(256, 256), torch.randn(32, 256)
 assert "fp8_inductor" not in sys.modules
 with torch.no_grad():
@@ -32,26 +33,30 @@ def run(*command, cwd):
     return done.stdout
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
-def test_the_installed_backend_runs(route, tmp_path):
+def installed(folder):
+    """The package's files and its entry points, each with its bytes."""
+    paths = [*(folder / "fp8_inductor").rglob("*"), *folder.glob("fp8_inductor-*/entry_points.txt")]
+    return {path.relative_to(folder): path.read_bytes() for path in paths if path.is_file()}
+
+
+def test_a_wheel_and_git_install_the_same_backend_and_it_runs(tmp_path):
     source, home = tmp_path / "source", tmp_path / "environment"
     shutil.copytree(ROOT / "fp8_inductor", source / "fp8_inductor", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("setup.cfg", "pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "Test"]):
+        run("git", *arguments, cwd=source)
     venv.create(home, with_pip=True)
     python = home / "bin" / "python"
-    if route == "wheel":
-        run(python, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, source, cwd=tmp_path)
-        (what,) = tmp_path.glob("*.whl")
-    else:
-        identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
-        for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "Test"]):
-            run("git", *arguments, cwd=source)
-        what = f"git+{source.as_uri()}"
-    run(python, "-m", "pip", "install", "--no-deps", what, cwd=tmp_path)
-    shutil.rmtree(source)
-    # torch's gigabytes are borrowed from this environment, behind the new one's own packages.
     packages = home / "lib" / f"python{sys.version_info.major}.{sys.version_info.minor}" / "site-packages"
+    install = (python, "-m", "pip", "install", "--no-deps", "--no-compile")
+    run(*install, "--target", tmp_path / "from_git", f"git+{source.as_uri()}", cwd=tmp_path)
+    run(python, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, source, cwd=tmp_path)
+    run(*install, *tmp_path.glob("*.whl"), cwd=tmp_path)
+    shutil.rmtree(source)
+    assert installed(tmp_path / "from_git") == installed(packages)
+    # torch's gigabytes are borrowed from this environment, behind the new one's own packages.
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     assert "1 of 1 matmuls run in FP8" in run(python, "-c", PROGRAM, cwd=tmp_path)
     assert "explain" in run(home / "bin" / "fp8-inductor", "--help", cwd=tmp_path)
