@@ -25,6 +25,7 @@ from fp8_inductor.kernels.twins import ALIGNMENT, E4M3
 from fp8_inductor.passes import joining, siblings
 from fp8_inductor.passes.builder import Builder, value
 from fp8_inductor.passes.casts import Caster, Operand, as_stored, swap
+from fp8_inductor.passes.extremes import protect_matched_extremes
 from fp8_inductor.passes.keep import credit_memory_budget
 from fp8_inductor.passes.match import Linear, Matmul, Matrix, stored_weight
 from fp8_inductor.passes.mutation import forbid_recomputing_from_mutated_inputs
@@ -250,6 +251,7 @@ def rewrite(graph: fx.Graph, decisions: Sequence[Decision]) -> None:
     with transaction(graph):
         work = _insert(graph, decisions)
         forbid_recomputing_from_mutated_inputs(graph)
+        protect_matched_extremes(graph)
         credit_memory_budget(graph, work.kept)
         for node in work.recipes:
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
