@@ -15,6 +15,7 @@ from torch import nn
 
 from fp8_inductor.kernels import library, twins
 from tests.support.cases import assert_all_fp8, assert_within_limits, in_fp64
+from tests.support.portable import without_our_lowering
 from tests.support.programs import Lambda
 from tests.support.yardstick import step
 
@@ -90,7 +91,7 @@ def test_a_rehearsal_finds_a_wrong_result_and_a_refusal():
 @pytest.mark.gpu
 def test_a_library_that_refuses_leaves_the_graph_to_plain_inductor():
     model, x = nn.Linear(256, 272, device="cuda"), torch.randn(200, 256, device="cuda")
-    options = {"fp8.force": True, "fp8.gemm_backend": "library", "force_disable_caches": True}
+    options = {"fp8.force": True, "fp8.gemm_backend": "library", "fx_graph_cache": False}
     library.rehearse.cache_clear()
     with (
         mock.patch.object(library.Library, "call", side_effect=RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")),
@@ -102,8 +103,8 @@ def test_a_library_that_refuses_leaves_the_graph_to_plain_inductor():
 
 def assert_close_through_the_library(model, x, portable):
     torch.compiler.reset()
-    options = {"fp8.force": True, "fp8.gemm_backend": "library", "fp8.strict": not portable}
-    with mock.patch.dict(sys.modules, {"fp8_inductor.passes.fuse": None}) if portable else contextlib.nullcontext():
+    options = {"fp8.force": True, "fp8.gemm_backend": "library", "fp8.strict": not portable, "fx_graph_cache": False}
+    with without_our_lowering() if portable else contextlib.nullcontext():
         got = step(torch.compile(model, backend="fp8", options=options), model, x)
     assert_all_fp8()
     assert got[0].dtype == x.dtype

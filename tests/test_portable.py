@@ -1,21 +1,16 @@
 """On a torch whose lowering interface we cannot use: one warning, and FP8 all the same."""
 
-import sys
 import warnings
-from unittest import mock
 
 import pytest
 import torch
 
 import fp8_inductor
+from tests.support.portable import without_our_lowering
 from tests.support.programs import PROGRAMS
 from tests.support.yardstick import error, step
 
 pytestmark = pytest.mark.internals
-
-
-def without_our_lowering():
-    return mock.patch.dict(sys.modules, {"fp8_inductor.passes.fuse": None})
 
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
