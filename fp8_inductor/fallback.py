@@ -16,7 +16,14 @@ import torch
 from torch import fx
 
 from fp8_inductor import cache
-from fp8_inductor.internals import RestartAnalysis, SkipFrame, compile_fx, compile_fx_inner, functorch_config
+from fp8_inductor.internals import (
+    RestartAnalysis,
+    SkipFrame,
+    compile_fx,
+    compile_fx_inner,
+    functorch_config,
+    inductor_config,
+)
 from fp8_inductor.options import Options
 from fp8_inductor.passes.pipeline import Pipeline
 from fp8_inductor.passes.portable import spell_out
@@ -73,10 +80,14 @@ class Compilation:
         key, record = self._key + "-portable" * pipeline.portable, pipeline.record
 
         def compile_half(half: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
+            def compile_module() -> Any:
+                with inductor_config.patch(_for_the_cpp_wrapper() if settings.get("cpp_wrapper") else {}):
+                    return compile_fx_inner(half, inputs, **settings)
+
             if pipeline.options.strict or not settings.get("is_backward"):
-                return compile_fx_inner(half, inputs, **settings)
+                return compile_module()
             faults = len(record.faults)
-            compiled = _compile_backward(pipeline, half, lambda: compile_fx_inner(half, inputs, **settings))
+            compiled = _compile_backward(pipeline, half, compile_module)
             if len(record.faults) > faults:
                 cache.save(key, record)
                 self._announce(record)
@@ -95,6 +106,17 @@ class Compilation:
             record.notices.append(_NO_REPORT)
         record.faults += [_PORTABLE.format(cause)] if cause else []
         return compiled, record
+
+
+def _for_the_cpp_wrapper() -> dict[str, Any]:
+    """What Inductor sets for itself, except in a backward that compiles late, where `cpp_wrapper` is a mere option.
+
+    Without it no kernel's binary is kept, and the wrapper finds none, or that of a forward kernel of the same name.
+    """
+    if inductor_config.triton.store_cubin:
+        return {}
+    ahead = inductor_config.triton.autotune_at_compile_time is not False
+    return {"triton.store_cubin": True, "triton.autotune_at_compile_time": ahead, "triton.cudagraphs": False}
 
 
 def compile_plainly(module: fx.GraphModule, example_inputs: Sequence[Any], inductor: dict[str, Any]) -> Any:

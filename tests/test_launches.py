@@ -12,6 +12,7 @@ from fp8_inductor.kernels.targets import TARGETS, detect
 from tests.support.cases import assert_all_fp8, assert_within_limits, in_fp64
 from tests.support.lockstep import through_kernels
 from tests.support.programs import PROGRAMS, Case, Lambda, in_bfloat16, swiglu_block, tokens
+from tests.support.running import Run, graphs_run_by
 from tests.support.yardstick import error, step
 
 pytestmark = pytest.mark.internals
@@ -47,6 +48,18 @@ def test_either_switch_for_determinism_stops_the_timing(by_torch):
         assert not may_time()
 
 
+def test_a_late_backward_keeps_its_binaries_for_the_cpp_wrapper():
+    kept = []
+
+    def prepare(module, graphs):
+        kept.append(torch._inductor.config.triton.store_cubin)
+        return Run(module, graphs.ran).run
+
+    with graphs_run_by(prepare):
+        Case(None, options={"cpp_wrapper": True}).run(*batch(3, 21, 32))
+    assert kept == [True, True]
+
+
 def assert_as_accurate(got, usual, exact):
     ours, theirs = ([error(a, b) for a, b in zip(results, exact, strict=True)] for results in (got, usual))
     assert max(ours) > 0.01 and sum(ours) <= 1.15 * sum(theirs) and max(ours) <= 1.15 * max(theirs)
@@ -78,7 +91,7 @@ def test_the_cpp_wrapper(name):
 def test_a_wide_gate_with_the_shared_memory_of_a_small_card():
     with torch.device("cuda"):
         model, inputs = in_bfloat16(swiglu_block, 256, 14336, (2, 300))
-    case = Case(None, options={"fp8.scaling": "rowwise", "force_disable_caches": True})
+    case = Case(None, options={"fp8.scaling": "rowwise", "fx_graph_cache": False})
     with mock.patch("fp8_inductor.passes.pipeline.detect", return_value=TARGETS["l40s"]):
         got = case.run(model, inputs)
     assert_as_accurate(got, case.run(model, inputs), in_fp64(model, *inputs))
@@ -88,7 +101,7 @@ def test_a_wide_gate_with_the_shared_memory_of_a_small_card():
 def test_deterministic_mode_gives_the_same_bits_from_each_compile():
     with torch.device("cuda"):
         model, inputs = in_bfloat16(swiglu_block)
-    case = Case(None, options={"max_autotune": True, "deterministic": True, "force_disable_caches": True})
+    case = Case(None, options={"max_autotune": True, "deterministic": True, "fx_graph_cache": False})
     with mock.patch("fp8_inductor.kernels.matmul.autotune") as timed:
         first, second = case.run(model, inputs), case.run(model, inputs)
     assert_all_fp8()

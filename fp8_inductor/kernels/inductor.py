@@ -58,7 +58,7 @@ def give_each_program_scratch() -> None:
 
     Torch 2.11's does. Descriptors that are made on the device live there, so they would overwrite other tensors.
     """
-    graph = V.graph
+    graph: Any = V.graph
     if not graph.cpp_wrapper or "init_wrapper_code" in vars(graph):
         return
 

@@ -122,8 +122,8 @@ def _each_matrix(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: A
     result = _fake(a, a_scale, b, b_scale, bias, dtype, fast)
     down, across = map(_aligned_entries, Library().matched_scales(a, a_scale, b, b_scale))
     a, b, bias = _dense(a), _dense(b), None if bias is None else _dense(bias)
-    for *operands, out in zip(a, b.mT, down, across.mT, result, strict=True):
-        torch._scaled_mm(*operands, bias, None, dtype, fast, out=out)  # type: ignore[call-overload]
+    for x, y, x_scale, y_scale, out in zip(a, b.mT, down, across.mT, result, strict=True):
+        torch._scaled_mm(x, y, x_scale, y_scale, bias, None, dtype, fast, out=out)
     return result
 
 

@@ -47,7 +47,8 @@ def inline(node: fx.Node, function: Callable[..., Any]) -> None:
 
 def spell_out(graph: fx.Graph, fp8_matmuls: bool = True) -> None:
     """With FP8 matmuls, which only a GPU has, the CPU's ops stay calls of their twins."""
-    functions = ops.TWINS | ({ops.scaled_mm: library.scaled_mm} if fp8_matmuls else _WITHOUT_FP8_MATMULS)
+    matmuls: dict[Any, Any] = {ops.scaled_mm: library.scaled_mm} if fp8_matmuls else _WITHOUT_FP8_MATMULS
+    functions = ops.TWINS | matmuls
     for node in list(graph.nodes):
         if node.target in functions and (value(first_input(node)).is_cuda or not fp8_matmuls):
             inline(node, functions[node.target])
