@@ -2,7 +2,7 @@
 
     python -m bench.architectures docs/models.md
 
-It needs no GPU. The graphs run through the ops' twins, or with --inductor through Inductor's own CPU code.
+It needs no GPU. The graphs run through the ops' reference, or with --inductor through Inductor's own CPU code.
 """
 
 import argparse
@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 import fp8_inductor
-from tests.support.running import through_twins
+from tests.support.running import through_reference
 from tests.support.yardstick import Yardstick, error
 
 WIDTH, HEADS, VOCABULARY, BATCH, LENGTH = 128, 4, 400, 4, 48
@@ -194,7 +194,7 @@ def main(arguments: list[str]) -> None:
     if args.page and not (args.page.is_file() and TABLE.search(args.page.read_text())):
         parser.error(f"{args.page} must hold the lines <!-- architectures --> and <!-- /architectures -->")
     lines = ["| Model | Library | In FP8 | Output error | Gradient error | Left alone |", "|---|---|---|---|---|---|"]
-    with contextlib.nullcontext() if args.inductor else through_twins():
+    with contextlib.nullcontext() if args.inductor else through_reference():
         for name in args.only or ARCHITECTURES:
             lines.append(table_row(name, measure(name)))
             print(lines[-1], flush=True)

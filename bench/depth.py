@@ -18,10 +18,10 @@ import torch
 from torch import nn
 
 from bench.models import LlamaBlock
-from fp8_inductor.diff.watch import Watcher
+from fp8_inductor.inspect import kernel_text, tracing
+from fp8_inductor.inspect.diff.watch import Watcher
+from fp8_inductor.inspect.replica import Call
 from fp8_inductor.passes.pipeline import Pipeline
-from fp8_inductor.tools import kernel_text, tracing
-from fp8_inductor.tools.replica import Call
 
 PASSES = {"linears": (Pipeline, "convert_linears"), "batched": (Pipeline, "convert_batched")}
 

@@ -2,7 +2,7 @@
 
     python -m bench.kernels run kernels.csv --plot kernels.png
 
-Device time is that of calls replayed back to back by a CUDA graph. Host time is what one call takes to launch.
+Device time is that of calls replayed back to back by a CUDA graph. Launcher time is what one call takes to launch.
 """
 
 import functools
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from bench import pool
 from bench.results import Row
-from fp8_inductor.kernels import ops, twins
+from fp8_inductor.kernels import ops, reference
 
 aten = torch.ops.aten
 ROWS = (128, 2560, 4096, 8192, 16384)
@@ -57,8 +57,8 @@ def with_cast(kernel: str, using: Any) -> Callable[..., list[Tensor]]:
 
     def call(*inputs: Tensor) -> list[Tensor]:
         result, *sums = function(*inputs)
-        scale = using.scale_for(result.float().abs().amax(-1, keepdim=True), twins.E4M3, True)
-        return [using.cast(result, scale, twins.E4M3), scale, *(each for each in sums if each is not None)]
+        scale = using.scale_for(result.float().abs().amax(-1, keepdim=True), reference.E4M3, True)
+        return [using.cast(result, scale, reference.E4M3), scale, *(each for each in sums if each is not None)]
 
     # Code of its own, or each call would first try the guards of every other case.
     return types.FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)
@@ -133,7 +133,7 @@ def prepare(kernel: str, rows: int, width: int) -> Callable[[], list[Row]]:
 
 def summary(rows: list[Row]) -> str:
     lines = [
-        "| Kernel | Over Inductor: worst | Geometric mean | Over eager | Host us: eager / Inductor / ours "
+        "| Kernel | Over Inductor: worst | Geometric mean | Over eager | Launcher us: eager / Inductor / ours "
         "| 32768 x 4096: us | Share of a copy's bandwidth |",
         "|---|---|---|---|---|---|---|",
     ]

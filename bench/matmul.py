@@ -18,9 +18,10 @@ from torch import Tensor
 
 from bench import pool
 from bench.results import Row
-from fp8_inductor.kernels import ops, sweep
-from fp8_inductor.kernels.eager import race
-from fp8_inductor.kernels.tuning import Shape
+from fp8_inductor.kernels import ops
+from fp8_inductor.kernels.cards.tuning import Shape
+from fp8_inductor.kernels.launch.eager import race
+from fp8_inductor.kernels.matmul import sweep
 
 HEADLINE = [
     *((size, size, size) for size in (4096, 8192, 16384)),

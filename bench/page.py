@@ -63,7 +63,7 @@ def kernels_table(rows: list[Row]) -> str:
 
 
 def cost_table(rows: list[Row]) -> str:
-    header = "Workload | Contender | Kept for backward, MiB | Weights, MiB | Host, ms | Compile, s | Matmuls in FP8"
+    header = "Workload | Contender | Kept for backward, MiB | Weights, MiB | Launcher, ms | Compile, s | Matmuls in FP8"
     lines = (
         [
             *names(row),

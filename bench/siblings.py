@@ -11,8 +11,8 @@ import torch
 
 from bench import pool
 from bench.results import Row
-from fp8_inductor.kernels import summed, sweep
-from fp8_inductor.kernels.eager import EagerHost, race
+from fp8_inductor.kernels.launch.eager import EagerLauncher, race
+from fp8_inductor.kernels.matmul import summed, sweep
 
 # Tokens, the input's width, and each sibling's output's.
 CASES = [
@@ -28,7 +28,7 @@ def prepare(tokens: int, depth: int, widths: tuple[int, ...]) -> Callable[[], li
     terms = [sweep.operands((tokens, depth, width)) for width in widths]
     for term in terms:
         term[3].fill_(term[3].max())
-    host = EagerHost(x.device)
+    host = EagerLauncher(x.device)
     (total,) = summed.run([tensor for term in terms for tensor in term], host, torch.bfloat16)
     host()
     want = torch.stack([sweep.library(*term) for term in terms]).sum(0, dtype=torch.float32)

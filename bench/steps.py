@@ -107,7 +107,7 @@ class Step:
 def prepare(workload: Workload, contender: Contender, card: Card) -> tuple[Step, dict[str, Any]]:
     """Compile the step and check it. Returns it with the figures that need no clock."""
     if contender.backend == "fp8":
-        from fp8_inductor import reporting  # This also registers the backend, where the package is not installed.
+        from fp8_inductor.reporting import report as reporting
 
         reporting.compiled.clear()  # The report is to cover this workload alone.
     step = Step(workload, contender, card)

@@ -9,19 +9,19 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fp8_inductor.reporting import report
+    from fp8_inductor.inspect.audit.auditing import audit
+    from fp8_inductor.inspect.explanation import explain
+    from fp8_inductor.reporting.report import report
     from fp8_inductor.stored import quantize_weights
-    from fp8_inductor.tools.auditing import audit
-    from fp8_inductor.tools.explanation import explain
 
 __all__ = ["audit", "explain", "quantize_weights", "report"]
 
 # Loaded at first use, since importing torch's compiler takes seconds and the command line's help should not.
 _HOMES = {
-    "audit": "tools.auditing",
-    "explain": "tools.explanation",
+    "audit": "inspect.audit.auditing",
+    "explain": "inspect.explanation",
     "quantize_weights": "stored",
-    "report": "reporting",
+    "report": "reporting.report",
 }
 
 

@@ -10,15 +10,17 @@ from typing import Any
 import torch
 from torch import fx
 
-from fp8_inductor import cache, debugging, reporting
-from fp8_inductor.diff.watch import Watcher
+from fp8_inductor import cache
 from fp8_inductor.fallback import Compilation
+from fp8_inductor.inspect import debugging
+from fp8_inductor.inspect.diff.watch import Watcher
 from fp8_inductor.internals import cached_backends, reset_cudagraph_trees, substituted
-from fp8_inductor.kernels.targets import detect
+from fp8_inductor.kernels.cards.targets import detect
 from fp8_inductor.options import Options, parse
-from fp8_inductor.passes.inputs import describe_inputs
+from fp8_inductor.passes.graph.inputs import describe_inputs
 from fp8_inductor.passes.pipeline import Pipeline
-from fp8_inductor.passes.records import GraphRecord
+from fp8_inductor.reporting import report as reporting
+from fp8_inductor.reporting.records import GraphRecord
 
 log = logging.getLogger("fp8_inductor")
 
@@ -63,7 +65,7 @@ class Backend:
         # A reset forgets its backends, and a model that was wrapped before it does not remind Dynamo of them.
         cached_backends.setdefault(id(self), self)
         self._used_cudagraphs |= bool(inductor.get("triton.cudagraphs"))
-        outlet = debugging.Outlet(ours)
+        outlet = debugging.DebugOutput(ours)
         inputs = describe_inputs(module)
         key = cache.key(module, inputs, ours, inductor)
         pipelines = []

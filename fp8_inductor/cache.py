@@ -16,12 +16,12 @@ import torch
 from torch import fx
 
 from fp8_inductor.internals import cache_dir
-from fp8_inductor.kernels.targets import detect
+from fp8_inductor.kernels.cards.targets import detect
 from fp8_inductor.options import Options
-from fp8_inductor.passes.inputs import Input
-from fp8_inductor.passes.match import module_name
-from fp8_inductor.passes.nodes import hint
-from fp8_inductor.passes.records import GraphRecord
+from fp8_inductor.passes.graph.inputs import Input
+from fp8_inductor.passes.graph.nodes import hint
+from fp8_inductor.passes.match.linears import module_name
+from fp8_inductor.reporting.records import GraphRecord
 
 
 @functools.cache

@@ -25,9 +25,9 @@ from fp8_inductor.internals import (
     inductor_config,
 )
 from fp8_inductor.options import Options
+from fp8_inductor.passes.lower.portable import spell_out
 from fp8_inductor.passes.pipeline import Pipeline
-from fp8_inductor.passes.portable import spell_out
-from fp8_inductor.passes.records import GraphRecord, cause_of
+from fp8_inductor.reporting.records import GraphRecord, cause_of
 
 log = logging.getLogger("fp8_inductor")
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, fields
 from typing import Any, NoReturn
 
 from fp8_inductor.internals import inductor_config, list_mode_options
-from fp8_inductor.kernels.targets import TARGETS
-from fp8_inductor.kernels.tuning import read_table
+from fp8_inductor.kernels.cards.targets import TARGETS
+from fp8_inductor.kernels.cards.tuning import read_table
 
 ROLES = ("forward", "dgrad", "wgrad")
 OPERANDS = ("input", "weight", "grad_output")

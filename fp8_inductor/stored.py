@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8_inductor.kernels import ops
-from fp8_inductor.kernels.twins import ALIGNMENT, dequantize, quantize_rows
+from fp8_inductor.kernels.reference import ALIGNMENT, dequantize, quantize_rows
 from fp8_inductor.names import MOST_EXPERTS, is_adapter_name, is_adapter_size, is_head_name, is_head_size, matches
 
 FORMAT = 1

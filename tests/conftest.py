@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import fp8_inductor  # noqa: F401  (registers the backend in a plain checkout)
-from tests.support.running import through_twins
+from tests.support.running import through_reference
 
 HAS_FP8_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)
 
@@ -22,7 +22,7 @@ def fresh_compiler():
 @pytest.fixture
 def graphs():
     """The backend's passes and the partitioner run as usual, and their graphs run through the twins: no C++."""
-    with through_twins() as graphs:
+    with through_reference() as graphs:
         yield graphs
 
 

@@ -10,8 +10,8 @@ from torch import fx, nn
 from torch._inductor import lowering
 
 from fp8_inductor.passes.bound import Leaf, Ranges, op_rules
-from fp8_inductor.passes.builder import RULE, Builder, value
-from fp8_inductor.passes.producers import producer
+from fp8_inductor.passes.graph.builder import RULE, Builder, value
+from fp8_inductor.passes.match.producers import producer
 from tests.support.bound_graphs import Traced, tiny_model
 
 pytestmark = pytest.mark.internals

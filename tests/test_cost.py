@@ -7,8 +7,8 @@ import torch
 
 import fp8_inductor
 from bench.workloads import WORKLOADS
-from fp8_inductor.kernels.targets import TARGETS
-from fp8_inductor.kernels.tuning import HOPPER_TABLE, Entry, Picker, Tile, read_table, write_table
+from fp8_inductor.kernels.cards.targets import TARGETS
+from fp8_inductor.kernels.cards.tuning import HOPPER_TABLE, Entry, Picker, Tile, read_table, write_table
 from tests.support.programs import Lambda
 
 H200 = TARGETS["h200"]
@@ -88,7 +88,7 @@ def test_a_table_of_version_1_opens(tmp_path):
 
 @pytest.mark.gpu
 def test_the_sweep_finds_a_kernel_of_the_right_kind_for_each_shape():
-    from fp8_inductor.kernels.sweep import tune
+    from fp8_inductor.kernels.matmul.sweep import tune
 
     done = []
     few, many = tune([(5, 272, 528), (300, 272, 528)], lambda: done.append(True))

@@ -10,8 +10,8 @@ from torch._dynamo.exc import BackendCompilerFailed
 from torch._subclasses import FakeTensorMode
 
 import fp8_inductor
-from fp8_inductor.kernels import probe
-from fp8_inductor.kernels.targets import detect
+from fp8_inductor.kernels.cards.targets import detect
+from fp8_inductor.kernels.matmul import probe
 from tests.support import cases
 from tests.support.cases import assert_all_fp8, fp8, matmuls, reasons
 from tests.support.programs import Lambda, tokens

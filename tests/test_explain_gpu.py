@@ -5,7 +5,7 @@ import torch
 
 import fp8_inductor
 from bench.workloads import BLOCKS, TRANSFORMERS, WORKLOADS
-from fp8_inductor.kernels.targets import TARGETS
+from fp8_inductor.kernels.cards.targets import TARGETS
 from tests.support.running import planned_matmuls
 
 pytestmark = pytest.mark.gpu

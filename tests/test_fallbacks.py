@@ -14,7 +14,7 @@ from torch._inductor import config as inductor_config
 
 import fp8_inductor
 from fp8_inductor.kernels import ops
-from fp8_inductor.passes import joining
+from fp8_inductor.passes.rewrite import joining
 from tests.support import cases
 from tests.support.cases import TOKENS, fp8, matmuls
 from tests.support.programs import tokens
@@ -74,13 +74,14 @@ def test_strict_raises_from_backward():
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("library_too", [False, True])
 def test_a_kernel_of_backward_that_does_not_compile(monkeypatch, dynamic, library_too):
-    from fp8_inductor.kernels import align, library
+    from fp8_inductor.kernels.cast import align
+    from fp8_inductor.kernels.matmul import torch_mm
 
     monkeypatch.setattr(align, "run", lambda *_: 1 / 0)
     with torch.device("cuda"), inductor_config.patch(force_disable_caches=True):
         model, x = cases.mlp(hidden=256).bfloat16(), tokens(TOKENS, 128).bfloat16()
         if library_too:
-            monkeypatch.setattr(library, "scaled_mm", lambda *_: 1 / 0)
+            monkeypatch.setattr(torch_mm, "scaled_mm", lambda *_: 1 / 0)
         got, (said,) = said_during(lambda: step(fp8(model, strict=False, dynamic=dynamic), model, x))
     assert ("plain Inductor" if library_too else "the library's") in said and "division by zero" in said
     assert 0.03 < max(map(error, got, step(model, model, x))) < 0.08

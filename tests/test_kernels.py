@@ -5,15 +5,15 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fp8_inductor.kernels import rowwise
-from fp8_inductor.kernels.device import name_of
-from fp8_inductor.kernels.eager import EagerHost
-from fp8_inductor.kernels.program import Output, Program, Source, Value, apply
-from fp8_inductor.kernels.tuning import Picker
-from tests.support.interpreter import InterpreterHost
+from fp8_inductor.kernels.cards.tuning import Picker
+from fp8_inductor.kernels.cast import rowwise
+from fp8_inductor.kernels.codegen.functions import name_of
+from fp8_inductor.kernels.codegen.program import Output, Program, Source, Value, apply
+from fp8_inductor.kernels.launch.eager import EagerLauncher
+from tests.support.interpreter import InterpreterLauncher
 from tests.support.lockstep import TOLERANCE, through_kernels
 from tests.support.programs import PROGRAMS, Case
-from tests.support.running import through_twins
+from tests.support.running import through_reference
 from tests.support.yardstick import error, step
 
 pytestmark = pytest.mark.internals
@@ -39,7 +39,7 @@ def test_inductor_runs_the_kernels_as_accurately_as_the_twins(name):
     with torch.device("cuda"):
         model, inputs = case.build()
     exact = step(model, model, *inputs)
-    with through_twins() as graphs:
+    with through_reference() as graphs:
         want = case.run(model, inputs)
     got = case.run(model, inputs)
     assert graphs.fp8_matmuls and error(got[0], exact[0]) > 1e-3
@@ -50,7 +50,7 @@ def test_inductor_runs_the_kernels_as_accurately_as_the_twins(name):
 
 def test_the_twins_spelt_out_for_inductor_match():
     model, inputs = PROGRAMS["gelu_block"].build()
-    with through_twins():
+    with through_reference():
         want = PROGRAMS["gelu_block"].run(model, inputs)
     with through_kernels(own_kernels=False) as graphs:
         got = PROGRAMS["gelu_block"].run(model, inputs)
@@ -101,7 +101,7 @@ def test_gelus_erf_is_accurate_into_its_tail(where):
     x = torch.cat([torch.linspace(-6, 6, 2037), torch.tensor([*ends, *(-end for end in ends), float("nan")])])
     x = x.view(1, -1).to(where)
     result = apply("one_plus_erf", [Value("load", (), x.dtype, True, True, (Source(0),))])
-    host = InterpreterHost({}, []) if where == "cpu" else EagerHost(x.device)
+    host = InterpreterLauncher({}, []) if where == "cpu" else EagerLauncher(x.device)
     (got,) = rowwise.run(Program(1, 1, x.numel(), (Output(result, "full", x.shape, x.dtype),)), [x], host)
     if where == "cuda":
         host()

@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
-from fp8_inductor.kernels.inductor import may_time
-from fp8_inductor.kernels.targets import TARGETS, detect
+from fp8_inductor.kernels.cards.targets import TARGETS, detect
+from fp8_inductor.kernels.launch.inductor import may_time
 from tests.support.cases import assert_all_fp8, assert_within_limits, in_fp64
 from tests.support.lockstep import through_kernels
 from tests.support.programs import PROGRAMS, Case, Lambda, in_bfloat16, swiglu_block, tokens

@@ -13,7 +13,8 @@ import pytest
 import torch
 from torch import nn
 
-from fp8_inductor.kernels import library, twins
+from fp8_inductor.kernels import reference
+from fp8_inductor.kernels.matmul import torch_mm
 from tests.support.cases import assert_all_fp8, assert_within_limits, in_fp64
 from tests.support.portable import without_our_lowering
 from tests.support.programs import Lambda
@@ -35,50 +36,62 @@ def as_cutlass_does(a, b, scale_a, scale_b, bias=None, _=None, out_dtype=None, u
     else:
         assert (scale_a.shape, scale_b.shape) == ((a.size(0), 1), (1, b.size(1)))
         assert scale_a.is_contiguous() and scale_b.is_contiguous() and scale_b.stride(1) == 1
-        assert b.dtype == twins.E4M3 and out_dtype != torch.float32
+        assert b.dtype == reference.E4M3 and out_dtype != torch.float32
         result = result.to(torch.bfloat16 if bias is None else out_dtype).view(out_dtype)
     return result if out is None else out.copy_(result)
 
 
 def operand(batch, rows, dtype, rowwise):
-    data, scale = twins.quantize_rows(torch.randn(*batch, rows, 64), dtype)
+    data, scale = reference.quantize_rows(torch.randn(*batch, rows, 64), dtype)
     return data, scale if rowwise else scale[..., :1, :].clone()
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("batch", [(), (9,)], ids=str)
 def test_every_matmul_becomes_calls_that_both_paths_take(batch, dtype):
-    shapes = [(21, 32, twins.E4M3), (48, 17, twins.E4M3), (48, 32, twins.E5M2)]
+    shapes = [(21, 32, reference.E4M3), (48, 17, reference.E4M3), (48, 32, reference.E5M2)]
     for (m, n, second), by_row, by_column, biased in itertools.product(shapes, *[(False, True)] * 3):
         bias = torch.randn(n, dtype=dtype) if biased else None
-        arguments = (*operand(batch, m, twins.E4M3, by_row), *operand(batch, n, second, by_column), bias, dtype, True)
+        arguments = (
+            *operand(batch, m, reference.E4M3, by_row),
+            *operand(batch, n, second, by_column),
+            bias,
+            dtype,
+            True,
+        )
         with mock.patch.object(torch, "_scaled_mm", as_cutlass_does):
-            got, want = library.scaled_mm(*arguments), twins.scaled_mm(*arguments)
+            got, want = torch_mm.scaled_mm(*arguments), reference.scaled_mm(*arguments)
         # To the dtype's own precision: a detour through bf16 would show in the other two.
         tolerance = 2 * torch.finfo(dtype).eps * want.abs().max().item()
         torch.testing.assert_close(got, want, rtol=0, atol=tolerance)
 
 
 def test_bf16_takes_one_call_and_nothing_more():
-    arguments = (*operand((), 21, twins.E4M3, True), *operand((), 32, twins.E4M3, True), None, torch.bfloat16, True)
+    arguments = (
+        *operand((), 21, reference.E4M3, True),
+        *operand((), 32, reference.E4M3, True),
+        None,
+        torch.bfloat16,
+        True,
+    )
     with mock.patch.object(torch, "_scaled_mm") as call:
-        assert library.scaled_mm(*arguments) is call.return_value
+        assert torch_mm.scaled_mm(*arguments) is call.return_value
     assert call.call_count == 1 and call.call_args.args[4] is None
 
 
 def test_torchs_own_op_takes_the_calls_of_a_batch():
     arguments = (
-        *operand((3,), 21, twins.E4M3, False),
-        *operand((3,), 32, twins.E4M3, False),
+        *operand((3,), 21, reference.E4M3, False),
+        *operand((3,), 32, reference.E4M3, False),
         None,
         torch.float32,
         False,
     )
-    torch.testing.assert_close(library.scaled_mm(*arguments), twins.scaled_mm(*arguments))
+    torch.testing.assert_close(torch_mm.scaled_mm(*arguments), reference.scaled_mm(*arguments))
 
 
 def test_a_rehearsal_finds_a_wrong_result_and_a_refusal():
-    rehearse = functools.partial(library.rehearse.__wrapped__, torch.device("cpu"), twins.E5M2, twins.E4M3)
+    rehearse = functools.partial(torch_mm.rehearse.__wrapped__, torch.device("cpu"), reference.E5M2, reference.E4M3)
     with mock.patch.object(torch, "_scaled_mm", as_cutlass_does):
         rehearse(True, True, torch.float16, True)
         rehearse(False, False, torch.float32, True)
@@ -92,9 +105,9 @@ def test_a_rehearsal_finds_a_wrong_result_and_a_refusal():
 def test_a_library_that_refuses_leaves_the_graph_to_plain_inductor():
     model, x = nn.Linear(256, 272, device="cuda"), torch.randn(200, 256, device="cuda")
     options = {"fp8.force": True, "fp8.gemm_backend": "library", "fx_graph_cache": False}
-    library.rehearse.cache_clear()
+    torch_mm.rehearse.cache_clear()
     with (
-        mock.patch.object(library.Library, "call", side_effect=RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")),
+        mock.patch.object(torch_mm.Library, "call", side_effect=RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")),
         pytest.warns(UserWarning, match="CUBLAS_STATUS_NOT_SUPPORTED"),
         torch.no_grad(),
     ):

@@ -11,7 +11,8 @@ from torch._dynamo.exc import BackendCompilerFailed
 from torch._inductor import config as inductor_config
 
 import fp8_inductor
-from fp8_inductor.kernels import ops, tuning, twins
+from fp8_inductor.kernels import ops, reference
+from fp8_inductor.kernels.cards import tuning
 from fp8_inductor.options import Options, parse
 from fp8_inductor.passes.pipeline import Pipeline
 from tests.support import cases
@@ -68,10 +69,12 @@ def test_by_default_only_bytes_that_serve_a_weight_gradient_get_powers_of_2(call
     assert (is_pow2(calls[0]["a_scale"]), is_pow2(calls[0]["b_scale"])) == (trainable, False)
 
 
-@pytest.mark.parametrize(("name", "dtype", "expected"), [("e4m3", twins.E4M3, 0.037), ("e5m2", twins.E5M2, 0.059)])
+@pytest.mark.parametrize(
+    ("name", "dtype", "expected"), [("e4m3", reference.E4M3, 0.037), ("e5m2", reference.E5M2, 0.059)]
+)
 def test_grad_dtype(calls, name, dtype, expected):
     errors = train(grad_dtype=name)
-    assert [{call["a"].dtype, call["b"].dtype} for call in calls] == [{twins.E4M3}, *[{twins.E4M3, dtype}] * 2]
+    assert [{call["a"].dtype, call["b"].dtype} for call in calls] == [{reference.E4M3}, *[{reference.E4M3, dtype}] * 2]
     assert errors[:3] == pytest.approx([0.037, expected, expected], rel=0.1)
     assert cases.operand("fc", "grad_output")["format"] == name
 
@@ -195,7 +198,7 @@ def test_recompute_keeps_less_and_changes_no_bit(graphs):
         saved = []
         with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda t: t):
             results = step(fp8(model, recompute=recompute), model, x)
-        return results, sum(tensor.numel() for tensor in saved if tensor.dtype == twins.E4M3)
+        return results, sum(tensor.numel() for tensor in saved if tensor.dtype == reference.E4M3)
 
     (lean, few), (full, many) = run(True), run(False)
     assert many - few == TOKENS * cases.LONG

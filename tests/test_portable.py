@@ -32,5 +32,5 @@ def test_one_warning_and_the_portable_path(where):
 def test_strict_raises_instead():
     model, inputs = PROGRAMS["conv1d"].build()
     compiled = torch.compile(model, backend="fp8", options={"fp8.strict": True, "fx_graph_cache": False})
-    with without_our_lowering(), pytest.raises(Exception, match=r"passes\.fuse"):
+    with without_our_lowering(), pytest.raises(Exception, match=r"lower\.fuse"):
         compiled(*inputs)

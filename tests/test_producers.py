@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fp8_inductor.passes.producers import producer
+from fp8_inductor.passes.match.producers import producer
 from tests.support.bound_graphs import Traced, tiny_model
 from tests.support.bound_layers import ACTIVATIONS, NEAR_MISSES, NORMS, SOFTMAXES
 

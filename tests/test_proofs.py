@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fp8_inductor
-from fp8_inductor.kernels import ops, twins
+from fp8_inductor.kernels import ops, reference
 from tests.support import cases
 from tests.support.cases import LONG, TOKENS, assert_all_fp8, fp8, operand
 from tests.support.programs import Lambda, tokens
@@ -108,17 +108,21 @@ def test_an_epsilon_proves_nothing(graphs, name):
 
 
 def test_the_guard_keeps_a_proven_scale_only_within_its_budget():
-    budget = twins.SLACK_BUDGET
+    budget = reference.SLACK_BUDGET
     measured = torch.tensor([1.0, 1 / budget, 0.99 / budget, 1.01, math.nan])
-    chosen = twins.guard(torch.ones(5), measured)
+    chosen = reference.guard(torch.ones(5), measured)
     torch.testing.assert_close(chosen, torch.cat([torch.ones(2), measured[2:]]), rtol=0, atol=0, equal_nan=True)
-    assert twins.guard(torch.tensor(math.nan), torch.tensor(2.0)) == 2  # A bound can overflow where its values do not.
+    assert (
+        reference.guard(torch.tensor(math.nan), torch.tensor(2.0)) == 2
+    )  # A bound can overflow where its values do not.
 
 
 def test_the_guards_whole_budget_costs_under_half_a_decibel():
     x = F.gelu(torch.randn(256, 4096)) * torch.randn(256, 4096)
-    scale = twins.quantize_rows(x, pow2=True)[1]
-    errors = [error(twins.cast(x, s, twins.E4M3).float() * s, x) for s in (scale, scale * twins.SLACK_BUDGET)]
+    scale = reference.quantize_rows(x, pow2=True)[1]
+    errors = [
+        error(reference.cast(x, s, reference.E4M3).float() * s, x) for s in (scale, scale * reference.SLACK_BUDGET)
+    ]
     assert 0 <= 20 * math.log10(errors[1] / errors[0]) < 0.5
 
 

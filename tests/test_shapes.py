@@ -9,7 +9,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 import fp8_inductor
-from fp8_inductor.passes import cost
+from fp8_inductor.passes.plan import cost
 from tests.support import cases
 from tests.support.cases import TOKENS, assert_all_fp8, assert_within_limits, each, fp8, in_fp64
 from tests.support.programs import Lambda, tokens

@@ -6,11 +6,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fp8_inductor
-from fp8_inductor.kernels import summed, twins
-from fp8_inductor.kernels.eager import EagerHost
-from tests.support.interpreter import InterpreterHost
+from fp8_inductor.kernels import reference
+from fp8_inductor.kernels.launch.eager import EagerLauncher
+from fp8_inductor.kernels.matmul import summed
+from tests.support.interpreter import InterpreterLauncher
 from tests.support.programs import Lambda, attention_block, linear, tokens
-from tests.support.running import through_twins
+from tests.support.running import through_reference
 from tests.support.yardstick import error, step
 
 pytestmark = pytest.mark.internals
@@ -28,7 +29,7 @@ def compiled(model, dynamic=False, **options):
 
 def assert_as_accurate_as_apart(model, *inputs, dynamic=False, **options):
     """Leaves the report of the joined compile."""
-    with through_twins():
+    with through_reference():
         apart = [step(compiled(model, kernels="inductor", **options), model, x) for x in inputs]
     assert not joined("forward") and not joined("dgrad")
     function = compiled(model, dynamic, **options)
@@ -174,14 +175,14 @@ def test_a_sum_keeps_each_terms_own_scales(name, where):
     for depth, (gradient, weight) in zip((144, 48, 272), SIZES[name], strict=False):
         g, w = gradient * torch.randn(150, depth, device=where), weight * torch.randn(80, depth, device=where)
         g[7] = 0
-        scale = twins.scale_for(w.abs().amax().view(1, 1), twins.E4M3, False)
-        terms.append([*twins.quantize_rows(g, pow2=True), twins.cast(w, scale, twins.E4M3), scale])
+        scale = reference.scale_for(w.abs().amax().view(1, 1), reference.E4M3, False)
+        terms.append([*reference.quantize_rows(g, pow2=True), reference.cast(w, scale, reference.E4M3), scale])
     terms[0][1][3] = float("nan")
-    host = InterpreterHost({}, []) if where == "cpu" else EagerHost(torch.device("cuda", 0))
+    host = InterpreterLauncher({}, []) if where == "cpu" else EagerLauncher(torch.device("cuda", 0))
     (got,) = summed.run([tensor for term in terms for tensor in term], host, torch.float32)
     if where == "cuda":
         host()
-    want = sum(twins.scaled_mm(*term, None, torch.float32, True) for term in terms)
+    want = sum(reference.scaled_mm(*term, None, torch.float32, True) for term in terms)
     finite = torch.arange(150, device=where) != 3
     assert got[3].isnan().all() and not got[7].any()
     assert error(got[finite], want[finite]) < 2e-3

@@ -14,18 +14,18 @@ from fp8_inductor.cli import printing, settings
 from fp8_inductor.cli.errors import Failure, check_writable, failing_as
 from fp8_inductor.cli.models import DTYPES, Source, device
 from fp8_inductor.cli.request import Request
-from fp8_inductor.diff import text
-from fp8_inductor.diff.changes import PASSES, Change, changes
-from fp8_inductor.diff.folding import folded
-from fp8_inductor.diff.page import as_data, page
-from fp8_inductor.kernels import sweep
-from fp8_inductor.kernels.targets import detect
-from fp8_inductor.kernels.tuning import write_table
+from fp8_inductor.inspect.audit import auditing
+from fp8_inductor.inspect.diff import text
+from fp8_inductor.inspect.diff.changes import PASSES, Change, changes
+from fp8_inductor.inspect.diff.folding import folded
+from fp8_inductor.inspect.diff.page import as_data, page
+from fp8_inductor.inspect.explanation import Explanation
+from fp8_inductor.inspect.replica import Call
+from fp8_inductor.inspect.tracing import Trace, trace
+from fp8_inductor.kernels.cards.targets import detect
+from fp8_inductor.kernels.cards.tuning import write_table
+from fp8_inductor.kernels.matmul import sweep
 from fp8_inductor.options import parse
-from fp8_inductor.tools import auditing
-from fp8_inductor.tools.explanation import Explanation
-from fp8_inductor.tools.replica import Call
-from fp8_inductor.tools.tracing import Trace, trace
 
 _SMALL_MODEL = 2 << 30  # bytes of weights that may be made without asking
 _OTHER_KERNELS = (

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fp8_inductor.cli.errors import Failure, failing_as
-from fp8_inductor.tools.replica import Call
+from fp8_inductor.inspect.replica import Call
 
 
 class _CudaStandIn(TorchFunctionMode):

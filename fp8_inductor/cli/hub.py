@@ -14,7 +14,7 @@ from torch import Tensor
 from fp8_inductor.cli import examples
 from fp8_inductor.cli.errors import Failure, failing_as
 from fp8_inductor.cli.request import Request
-from fp8_inductor.tools.replica import Call
+from fp8_inductor.inspect.replica import Call
 
 
 def _transformers(name: str) -> Any:

@@ -13,8 +13,8 @@ from torch import Tensor
 from fp8_inductor.cli import examples, factories, hub
 from fp8_inductor.cli.errors import Failure, failing_as
 from fp8_inductor.cli.request import Request
+from fp8_inductor.inspect.replica import Call
 from fp8_inductor.stored import quantize_weights
-from fp8_inductor.tools.replica import Call
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _PLAN_SIZES = (4, 2048)  # a batch that fills a GPU

@@ -15,9 +15,9 @@ from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from fp8_inductor.diff import text as diff_text
-from fp8_inductor.diff.changes import Change, Line, Row
-from fp8_inductor.reporting import aligned
+from fp8_inductor.inspect.diff import text as diff_text
+from fp8_inductor.inspect.diff.changes import Change, Line, Row
+from fp8_inductor.reporting.report import aligned
 
 _STYLES = {"title": "bold cyan", "source": "dim", "removed": "red", "added": "green"}
 _VERDICTS = {"yes": "green", "partly": "yellow", "no": "red"}

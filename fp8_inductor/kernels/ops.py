@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from fp8_inductor.kernels import twins
+from fp8_inductor.kernels import reference
 
 _library = torch.library.Library("fp8_inductor", "DEF")
-TWINS: dict[Any, Callable[..., Any]] = {}
+REFERENCES: dict[Any, Callable[..., Any]] = {}
 
 
 def _define(twin: Callable[..., Any], signature: str, fake: Callable[..., Any] | None = None) -> Any:
@@ -24,7 +24,7 @@ def _define(twin: Callable[..., Any], signature: str, fake: Callable[..., Any] |
     _library.impl(name, twin, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fp8_inductor::{name}", fake or twin, lib=_library)
     op = getattr(torch.ops.fp8_inductor, name).default
-    TWINS[op] = twin
+    REFERENCES[op] = twin
     return op
 
 
@@ -38,7 +38,7 @@ def _fake_scale_for(bound: torch.Tensor, dtype: torch.dtype, pow2: bool) -> torc
 
 
 def _fake_transpose(q: torch.Tensor) -> torch.Tensor:
-    return q.new_empty((*q.shape[:-2], q.size(-1), twins.padded(q.size(-2))))
+    return q.new_empty((*q.shape[:-2], q.size(-1), reference.padded(q.size(-2))))
 
 
 def _fake_align(input_scale: torch.Tensor, grad_scales: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -50,19 +50,19 @@ def _fake_scaled_mm(a: torch.Tensor, a_scale: Any, b: torch.Tensor, b_scale: Any
     return a.new_empty((*a.shape[:-1], b.size(-2)), dtype=dtype)
 
 
-scale_for = _define(twins.scale_for, "(Tensor bound, ScalarType dtype, bool pow2) -> Tensor", _fake_scale_for)
-guard = _define(twins.guard, "(Tensor proven, Tensor measured) -> Tensor")
-common_scale = _define(twins.common_scale, "(Tensor scales, int length) -> Tensor")
-cast = _define(twins.cast, "(Tensor x, Tensor scale, ScalarType dtype) -> Tensor", _fake_cast)
-rescale = _define(twins.rescale, "(Tensor q, Tensor factor) -> Tensor", lambda q, factor: q.new_empty(q.shape))
-transpose = _define(twins.transpose, "(Tensor q) -> Tensor", _fake_transpose)
-align = _define(twins.align, "(Tensor input_scale, Tensor[] grad_scales) -> Tensor[]", _fake_align)
+scale_for = _define(reference.scale_for, "(Tensor bound, ScalarType dtype, bool pow2) -> Tensor", _fake_scale_for)
+guard = _define(reference.guard, "(Tensor proven, Tensor measured) -> Tensor")
+common_scale = _define(reference.common_scale, "(Tensor scales, int length) -> Tensor")
+cast = _define(reference.cast, "(Tensor x, Tensor scale, ScalarType dtype) -> Tensor", _fake_cast)
+rescale = _define(reference.rescale, "(Tensor q, Tensor factor) -> Tensor", lambda q, factor: q.new_empty(q.shape))
+transpose = _define(reference.transpose, "(Tensor q) -> Tensor", _fake_transpose)
+align = _define(reference.align, "(Tensor input_scale, Tensor[] grad_scales) -> Tensor[]", _fake_align)
 scaled_mm = _define(
-    twins.scaled_mm,
+    reference.scaled_mm,
     "(Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, Tensor? bias, ScalarType dtype, bool fast) -> Tensor",
     _fake_scaled_mm,
 )
-dequantize = _define(twins.dequantize, "(Tensor data, Tensor scale, ScalarType dtype) -> Tensor", _fake_cast)
+dequantize = _define(reference.dequantize, "(Tensor data, Tensor scale, ScalarType dtype) -> Tensor", _fake_cast)
 
 
 def matmul_flops(a: torch.Size, _: torch.Size, b: torch.Size, *__: Any, **___: Any) -> int:

@@ -10,18 +10,19 @@ import torch
 from torch import fx
 
 from fp8_inductor.internals import CustomGraphPass, functorch_config, inductor_config
-from fp8_inductor.kernels.targets import Target, detect
-from fp8_inductor.kernels.tuning import Picker
+from fp8_inductor.kernels.cards.targets import Target, detect
+from fp8_inductor.kernels.cards.tuning import Picker
 from fp8_inductor.names import matches
 from fp8_inductor.options import Options
-from fp8_inductor.passes import grouped, records
-from fp8_inductor.passes.builder import value
-from fp8_inductor.passes.inputs import Input, find_weights, locate_inputs
-from fp8_inductor.passes.match import GROUPED, MATMULS, Linear, match
-from fp8_inductor.passes.nodes import is_backward, is_tensor
-from fp8_inductor.passes.plan import Decision, Planner
-from fp8_inductor.passes.portable import spell_out
-from fp8_inductor.passes.rewrite import rewrite
+from fp8_inductor.passes.graph.builder import value
+from fp8_inductor.passes.graph.inputs import Input, find_weights, locate_inputs
+from fp8_inductor.passes.graph.nodes import is_backward, is_tensor
+from fp8_inductor.passes.lower.portable import spell_out
+from fp8_inductor.passes.match.linears import GROUPED, MATMULS, Linear, match
+from fp8_inductor.passes.plan.planner import Decision, Planner
+from fp8_inductor.passes.rewrite import grouped
+from fp8_inductor.passes.rewrite.linear import rewrite
+from fp8_inductor.reporting import records
 
 log = logging.getLogger("fp8_inductor")
 
@@ -137,7 +138,7 @@ class Pipeline:
             spell_out(graph)
             return
         # Imported here, so that a torch without the private names that it needs fails where there is a way out.
-        from fp8_inductor.passes.fuse import fuse
+        from fp8_inductor.passes.lower.fuse import fuse
 
         fuse(graph, _card, self.picker, own_kernels=self.options.kernels == "auto")
 

@@ -11,7 +11,7 @@ import torch
 
 import fp8_inductor
 from fp8_inductor.cli import actions, hub, settings
-from fp8_inductor.kernels import tuning
+from fp8_inductor.kernels.cards import tuning
 from tests.cli.conftest import MODELS
 from tests.support.yardstick import error
 

@@ -18,8 +18,8 @@ import torch
 import torch.nn.functional as F
 
 import fp8_inductor
-from fp8_inductor.kernels.grouped import grouped_scaled_mm
-from fp8_inductor.kernels.tuning import Picker
+from fp8_inductor.kernels.cards.tuning import Picker
+from fp8_inductor.kernels.matmul.grouped import grouped_scaled_mm
 from fp8_inductor.options import parse
 from tests.fuzz.case import load
 from tests.support.lockstep import through_kernels

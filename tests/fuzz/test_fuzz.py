@@ -9,9 +9,9 @@ import torch
 from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fp8_inductor.kernels import pointwise
+from fp8_inductor.kernels.codegen import pointwise
 from fp8_inductor.options import Options
-from fp8_inductor.passes import frame
+from fp8_inductor.passes.lower import domain
 from tests.fuzz import ops, oracle
 from tests.fuzz.case import Case, load
 from tests.fuzz.generate import draw
@@ -45,15 +45,15 @@ def test_fuzzed_modules_on_a_gpu(first):
 def traced_ops(function, *inputs):
     """The names of a function's ops, as it calls them and as Inductor sees them."""
     graphs = (make_fx(function, select_decomp_table())(*inputs), make_fx(function, pre_dispatch=True)(*inputs))
-    return {frame.op_name(node) for each in graphs for node in each.graph.nodes}
+    return {domain.op_name(node) for each in graphs for node in each.graph.nodes}
 
 
 def test_the_fuzzer_draws_every_op_that_a_region_takes():
-    targets = frame.VIEWS | frame.COPIES | frame.CONSTANTS | frame.ROW_REDUCTIONS
+    targets = domain.VIEWS | domain.COPIES | domain.CONSTANTS | domain.ROW_REDUCTIONS
     taken = {*pointwise.ARITHMETIC, *pointwise.LOGIC, *(each.overloadpacket.__name__ for each in targets)}
     tables = ops.FLOATS | ops.BOOLEANS | ops.REDUCTIONS
     assert taken | {"where", "pow", "var_mean", "cat"} <= {*tables, *ops.VIEWS}
-    assert all(any(text.endswith(f"** {power}") for text in tables["pow"]) for power in frame.POWERS)
+    assert all(any(text.endswith(f"** {power}") for text in tables["pow"]) for power in domain.POWERS)
     fields = dict.fromkeys("abci", "x") | dict.fromkeys("pqrs", "p") | dict.fromkeys(["d", "dims", "last"], 1)
     scope = load("")
     for name, texts in tables.items():

@@ -16,13 +16,13 @@ from torch._inductor import config as inductor_config
 from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
-from fp8_inductor.diff.snapshot import CODE
-from fp8_inductor.kernels.grouped import grouped_scaled_mm
+from fp8_inductor.inspect.diff.snapshot import CODE
+from fp8_inductor.inspect.kernel_text import fuse_and_watch
+from fp8_inductor.kernels.matmul.grouped import grouped_scaled_mm
 from fp8_inductor.options import parse
-from fp8_inductor.passes.inputs import describe_inputs
+from fp8_inductor.passes.graph.inputs import describe_inputs
 from fp8_inductor.passes.pipeline import Pipeline
-from fp8_inductor.reporting import Report
-from fp8_inductor.tools.kernel_text import fuse_and_watch
+from fp8_inductor.reporting.report import Report
 
 _CPU = torch.device("cpu")
 

@@ -104,7 +104,7 @@ def accepts(options):
 
 
 def main():
-    from fp8_inductor.kernels.tuning import Entry, Tile, write_table
+    from fp8_inductor.kernels.cards.tuning import Entry, Tile, write_table
 
     torch.manual_seed(0)
     x, outputs = torch.randn(24, 32), {}

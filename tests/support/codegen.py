@@ -37,8 +37,9 @@ from torch.utils._pytree import tree_map_only
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from fp8_inductor.kernels import matmul, probe, specialized
-from fp8_inductor.passes import fuse, portable
+from fp8_inductor.kernels.launch import gluon
+from fp8_inductor.kernels.matmul import lowering, probe
+from fp8_inductor.passes.lower import fuse, portable
 from tests.support import real_widths
 from tests.support.building import SHARED_MEMORY, needs, needs_of_built
 from tests.support.programs import PROGRAMS, Case, Lambda, linear, swiglu_block, tokens
@@ -205,14 +206,14 @@ def describe(name):
         return choices[0].output_node()
 
     with (
-        mock.patch.object(specialized, "build", wraps=specialized.build) as gluon,
-        mock.patch.object(matmul, "autotune", take_the_first),
+        mock.patch.object(gluon, "build", wraps=gluon.build) as gluon,
+        mock.patch.object(lowering, "autotune", take_the_first),
         mock.patch.object(fuse, "fuse", spell_out_all if name.startswith("portable") else fuse.fuse),
         no_launches(kernels) if in_cpp else contextlib.nullcontext(),
     ):
         codes = generated_code(lambda: case.run(*case.build()))
     kernels += [] if in_cpp else [build(*pair) for code in codes for pair in tuners(code)]
-    kernels += [{"name": "fp8_mm", **needs_of_built(specialized.build(*call.args))} for call in gluon.call_args_list]
+    kernels += [{"name": "fp8_mm", **needs_of_built(gluon.build(*call.args))} for call in gluon.call_args_list]
     calls = re.findall(r"extern_kernels\.\w+|(?<=torch\.ops\.fp8_inductor\.)\w+(?=\.default\()", "".join(codes))
     return {"kernels": kernels, "calls": calls, "timed": timed, "codes": codes}
 

@@ -18,11 +18,13 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime import interpreter
 from triton.runtime.jit import mangle_type
 
-from fp8_inductor.kernels import device, probe, twins
-from fp8_inductor.kernels.program import Layout
+from fp8_inductor.kernels import reference
+from fp8_inductor.kernels.codegen import functions
+from fp8_inductor.kernels.codegen.program import Layout
+from fp8_inductor.kernels.matmul import probe
 
 _FLOATS = {tl.float32: torch.float32, tl.float16: torch.float16, tl.bfloat16: torch.bfloat16}
-_FLOATS |= {tl.float8e4nv: twins.E4M3, tl.float8e5: twins.E5M2}
+_FLOATS |= {tl.float8e4nv: reference.E4M3, tl.float8e5: reference.E5M2}
 _BITS = {4: torch.int32, 2: torch.int16, 1: torch.uint8}
 
 
@@ -123,7 +125,7 @@ def _type_check(source, arguments, constants):
     options = backend.parse_options({"sanitize_overflow": False})
     ir.load_dialects(context)
     backend.load_dialects(context)
-    program = ASTSource(device.jit(source), signature | dict.fromkeys(constants, "constexpr"), constants)
+    program = ASTSource(functions.jit(source), signature | dict.fromkeys(constants, "constexpr"), constants)
     program.make_ir(target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context)
     _type_checked.add(key)
 
@@ -135,7 +137,7 @@ def _faithful_interpreter():
 
     def reduce(self, operands):
         # Its own calls the combining function once for each element, which took most of these tests' time.
-        is_maximum = self.combine_fn is device.larger
+        is_maximum = self.combine_fn is functions.larger
         return self.min_max(operands[0], np.max) if is_maximum else own_reduce(self, operands)
 
     def patch_with_index(tensor, scope):
@@ -161,15 +163,15 @@ def _faithful_interpreter():
 
 @functools.cache
 def _interpreted(source):
-    namespace = {**device.NAMESPACE, "approximate_tanh": _tanh, "libdevice": types.SimpleNamespace(tanh=_tanh)}
+    namespace = {**functions.NAMESPACE, "approximate_tanh": _tanh, "libdevice": types.SimpleNamespace(tanh=_tanh)}
     namespace["to_bfloat16"] = lambda x: x.to(tl.bfloat16)
     namespace["sigmoid"] = lambda x: 1.0 / (1.0 + tl.exp(x * -1.0))
     namespace["range"] = _range
     namespace["core"] = tl.core  # the interpreter patches the modules that it sees, and tl.sum calls into this one
-    return interpreter.InterpretedFunction(device.define(source, namespace))
+    return interpreter.InterpretedFunction(functions.define(source, namespace))
 
 
-class InterpreterHost:
+class InterpreterLauncher:
     multiprocessors = 2
     shared_memory = 227 << 10
     tune = specializes = False

@@ -8,14 +8,15 @@ import copy
 import sympy
 import torch
 
-from fp8_inductor.kernels import ops, probe, twins
-from fp8_inductor.kernels.eager import EagerHost
-from fp8_inductor.kernels.pointwise import FP8
-from fp8_inductor.kernels.targets import TARGETS
-from fp8_inductor.kernels.tuning import Picker
-from fp8_inductor.passes.frame import op_name
-from fp8_inductor.passes.fuse import fuse
-from tests.support.interpreter import InterpreterHost
+from fp8_inductor.kernels import ops, reference
+from fp8_inductor.kernels.cards.targets import TARGETS
+from fp8_inductor.kernels.cards.tuning import Picker
+from fp8_inductor.kernels.codegen.pointwise import FP8
+from fp8_inductor.kernels.launch.eager import EagerLauncher
+from fp8_inductor.kernels.matmul import probe
+from fp8_inductor.passes.lower.domain import op_name
+from fp8_inductor.passes.lower.fuse import fuse
+from tests.support.interpreter import InterpreterLauncher
 from tests.support.running import Run, graphs_run_by
 from tests.support.template import run_template
 from tests.support.yardstick import error
@@ -28,7 +29,7 @@ _WIDE = (torch.float32, torch.float16, torch.bfloat16)
 _INEXACT = {"add", "sub", "mul", "div", "sum", "mean", "exp", "tanh", "sigmoid", "erf", "rsqrt", "scaled_mm"}
 
 
-class _GpuHost(EagerHost):
+class _GpuLauncher(EagerLauncher):
     def __init__(self, symbols, sources):
         where = torch.device("cuda", 0)
         super().__init__(where, probe.specializes(where))
@@ -94,30 +95,30 @@ def _distance(got, want):
 
 
 class _Kernels(Run):
-    def __init__(self, module, graphs, host, picker):
+    def __init__(self, module, graphs, launcher, picker):
         super().__init__(module, graphs.ran)
-        self.graphs, self.host, self.picker = graphs, host, picker
+        self.graphs, self.launcher, self.picker = graphs, launcher, picker
 
     def run_node(self, node):
         result = super().run_node(node)
         if isinstance(node.meta.get("val"), torch.SymInt) and node.op == "placeholder":
-            self.host.symbols[node.meta["val"].node.expr] = result
+            self.launcher.symbols[node.meta["val"].node.expr] = result
         return result
 
     def call_function(self, target, args, kwargs):
         if hasattr(target, "kernel"):
-            return target.kernel([arg.contiguous() if arg.dtype in FP8 else arg for arg in args], self.host)
+            return target.kernel([arg.contiguous() if arg.dtype in FP8 else arg for arg in args], self.launcher)
         if target.__name__ != "fp8_mm":
             return super().call_function(target, args, kwargs)
         a, _, b, *_, fast = args
         sizes = a.size(-2), b.size(-2), a.size(-1)
         tile = self.picker.pick(sizes, _TARGET, fast=fast, batched=a.dim() == 3, may_stream=False)
-        return run_template(*args, tile, self.host) if tile else twins.scaled_mm(*args)
+        return run_template(*args, tile, self.launcher) if tile else reference.scaled_mm(*args)
 
 
 class _Lockstep(_Kernels):
-    def __init__(self, module, graphs, host, picker, want):
-        super().__init__(module, graphs, host, picker)
+    def __init__(self, module, graphs, launcher, picker, want):
+        super().__init__(module, graphs, launcher, picker)
         self.want = want
         self.ours = {}  # the results of the latest launch
 
@@ -149,7 +150,7 @@ class _Lockstep(_Kernels):
 
 
 def through_kernels(device="cpu", picker=None, own_kernels=True, in_step=True):
-    """As `through_twins`, after the fuse pass. Without `in_step`, the kernels go on with each other's results.
+    """As `through_reference`, after the fuse pass. Without `in_step`, the kernels go on with each other's results.
 
     The result has each launch's `sources`, each result's `errors`, the `faults` among those that last bits do not
     explain, and the number of FP8 `matmuls` that ran.
@@ -169,12 +170,12 @@ def through_kernels(device="cpu", picker=None, own_kernels=True, in_step=True):
 
         def run(*inputs):
             graphs.matmuls += matmuls
-            host = (InterpreterHost if device == "cpu" else _GpuHost)({}, graphs.sources)
+            launcher = (InterpreterLauncher if device == "cpu" else _GpuLauncher)({}, graphs.sources)
             if not in_step:
-                return _Kernels(module, graphs, host, picker).run(*inputs)
+                return _Kernels(module, graphs, launcher, picker).run(*inputs)
             reference = _Twins(plain)
             reference.run(*inputs)
-            return _Lockstep(module, graphs, host, picker, reference).run(*inputs)
+            return _Lockstep(module, graphs, launcher, picker, reference).run(*inputs)
 
         return run
 

@@ -10,5 +10,5 @@ import pytest
 def without_our_lowering():
     # Only this entry is put back: torch cannot import a second time the modules that it imports meanwhile.
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(sys.modules, "fp8_inductor.passes.fuse", None)
+        patch.setitem(sys.modules, "fp8_inductor.passes.lower.fuse", None)
         yield

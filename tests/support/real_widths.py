@@ -13,10 +13,13 @@ from torch._subclasses import FakeTensorMode
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from fp8_inductor.kernels import device, template, tuning, twins
-from fp8_inductor.kernels.eager import EagerHost
-from fp8_inductor.kernels.targets import TARGETS
-from fp8_inductor.passes.fuse import fuse
+from fp8_inductor.kernels import reference
+from fp8_inductor.kernels.cards import tuning
+from fp8_inductor.kernels.cards.targets import TARGETS
+from fp8_inductor.kernels.codegen import functions
+from fp8_inductor.kernels.launch.eager import EagerLauncher
+from fp8_inductor.kernels.matmul import template
+from fp8_inductor.passes.lower.fuse import fuse
 from tests.support.building import needs
 from tests.support.programs import Case, Lambda, linear, swiglu_block, tokens
 from tests.support.running import Run, graphs_run_by
@@ -58,7 +61,7 @@ SAMPLES += ["many_matrices-bfloat16"]
 
 @functools.cache
 def _needs(source, pointers, constants, warps, stages, capability):
-    kernel = device.jit(source)
+    kernel = functions.jit(source)
     signature = dict(
         zip(kernel.arg_names, [kind for kind, _ in pointers] + ["constexpr"] * len(constants), strict=True)
     )
@@ -67,7 +70,7 @@ def _needs(source, pointers, constants, warps, stages, capability):
     return needs(program, capability, {"num_warps": warps, "num_stages": stages})["shared"]
 
 
-class _Host(EagerHost):
+class _Host(EagerLauncher):
     """Builds each launch, on tensors with no data."""
 
     def __init__(self, target, capabilities, kernels):
@@ -85,7 +88,7 @@ class _Host(EagerHost):
         for capability in self.capabilities:
             shared = _needs(source, kinds, tuple(constants.items()), warps, stages, capability)
             self.kernels.append(
-                {"name": device.name_of(source), "sm": capability, "shared": shared, "grid": grid, **constants}
+                {"name": functions.name_of(source), "sm": capability, "shared": shared, "grid": grid, **constants}
             )
 
 
@@ -118,7 +121,7 @@ def _templates():
     """The template under each tile that the rule or the shipped table can pick, writing bf16 and fp32."""
     tiles = [entry.tile for entry in tuning.read_table(tuning.HOPPER_TABLE) if entry.tile.tma]
     tiles += tuning.template_tiles((8192, 8192, 8192))
-    data, scales = torch.empty(8192, 8192, dtype=twins.E4M3, device="meta"), torch.empty(8192, 1, device="meta")
+    data, scales = torch.empty(8192, 8192, dtype=reference.E4M3, device="meta"), torch.empty(8192, 1, device="meta")
     kernels = []
     for tile in dict.fromkeys(replace(tile, swizzle=8) for tile in tiles):
         for dtype in (torch.bfloat16, torch.float32):

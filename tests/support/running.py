@@ -75,5 +75,5 @@ def graphs_run_by(prepare):
         yield graphs
 
 
-def through_twins():
+def through_reference():
     return graphs_run_by(lambda module, graphs: Run(module, graphs.ran).run)

@@ -4,13 +4,13 @@ import math
 
 import jinja2
 
-from fp8_inductor.kernels import template
-from fp8_inductor.kernels.pointwise import TRITON_TYPES
-from fp8_inductor.kernels.program import Choice, ceil_div
+from fp8_inductor.kernels.codegen.pointwise import TRITON_TYPES
+from fp8_inductor.kernels.codegen.program import Choice, ceil_div
+from fp8_inductor.kernels.matmul import template
 
 
 def run_template(a, a_scale, b, b_scale, bias, dtype, fast, tile, host):
-    """`twins.scaled_mm`, with the flags that `matmul.lower` would choose."""
+    """`reference.scaled_mm`, with the flags that `matmul.lower` would choose."""
     (*batch, m, _), n = a.shape, b.size(-2)
     # Clones are aligned.
     a, a_scale, b, b_scale = (each.contiguous().clone() for each in (a, a_scale, b, b_scale))

@@ -40,10 +40,10 @@ def trial(module, name):
     with mock.patch.dict(home):
         del home[name]
         import fp8_inductor.backend
-    from tests.support.running import through_twins
+    from tests.support.running import through_reference
 
     model, x = torch.nn.Linear(64, 64), torch.randn(40, 64, requires_grad=True)
-    with through_twins() as graphs, warnings.catch_warnings(record=True) as said:
+    with through_reference() as graphs, warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         got, want = gradient(torch.compile(model, backend=fp8_inductor.backend.backend), x), gradient(model, x)
     said = [text for each in said if "fp8_inductor" in (text := str(each.message)) and "emulated" not in text]

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 import fp8_inductor
-from tests.support.running import through_twins
+from tests.support.running import through_reference
 from tests.support.yardstick import Yardstick, error
 from tests.workflows.common import Block, Stack, compiled, flat, forced, rows, run_recipe
 
@@ -127,7 +127,7 @@ def main(rank, folder):
         torch.compiler.reset()
         torch.manual_seed(0)
         try:
-            with through_twins() as graphs, forced():
+            with through_reference() as graphs, forced():
                 check(mesh)
             assert graphs.fp8_matmuls >= 6
             outcomes[check.__name__] = ""

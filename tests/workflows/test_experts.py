@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fp8_inductor
-from fp8_inductor.kernels import grouped
+from fp8_inductor.kernels.matmul import grouped
 from tests.support.programs import Lambda
 from tests.support.yardstick import Yardstick, assert_close, error, step
 from tests.workflows.common import (

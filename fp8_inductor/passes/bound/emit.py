@@ -13,9 +13,9 @@ import torch
 from torch import fx
 
 from fp8_inductor.passes.bound.leaves import Leaf, as_fp32
-from fp8_inductor.passes.bound.nodes import Shape, is_tensor, shape, size_expr
 from fp8_inductor.passes.bound.terms import AtMostOne, Broadcast, Larger, Size, Slack, Term, ordered_args
-from fp8_inductor.passes.builder import Builder, value
+from fp8_inductor.passes.graph.builder import Builder, value
+from fp8_inductor.passes.graph.nodes import Shape, is_tensor, size_expr, size_exprs
 
 aten = torch.ops.aten
 
@@ -107,10 +107,10 @@ class _Emitter:
         node = self.measured[meaning]
         if meaning.per_row:
             return self.as_rows(node, like)
-        return self.build(aten.view.default, node, []) if shape(node) else node
+        return self.build(aten.view.default, node, []) if size_exprs(node) else node
 
     def as_rows(self, node: fx.Node, like: Shape) -> fx.Node:
-        if shape(node) == (*like[:-1], 1):
+        if size_exprs(node) == (*like[:-1], 1):
             return node
         dense = self.build(aten.clone.default, node, memory_format=torch.contiguous_format)
         return self.build(aten.view.default, dense, self.row_sizes(like))
@@ -127,8 +127,8 @@ class _Emitter:
                 break
             if isinstance(value(node), torch.SymInt) and size_expr(value(node)) == length:
                 return node
-            if is_tensor(node) and length in shape(node):
-                return self.build(aten.sym_size.int, node, shape(node).index(length))
+            if is_tensor(node) and length in size_exprs(node):
+                return self.build(aten.sym_size.int, node, size_exprs(node).index(length))
         if length.is_Pow:
             return self.build(operator.pow, self.size(length.base), int(length.exp))
         combine = {"Add": operator.add, "Mul": operator.mul, "FloorDiv": operator.floordiv}.get(length.func.__name__)

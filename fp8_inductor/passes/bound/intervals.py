@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from fp8_inductor.passes.bound.nodes import (
-    COPIES,
-    SELECTIONS,
-    SPLITS,
+from fp8_inductor.passes.graph.builder import value
+from fp8_inductor.passes.graph.nodes import (
+    COPY_OPS,
+    SELECTION_OPS,
+    SPLIT_OPS,
     argument,
     constant,
     is_float,
@@ -20,8 +21,7 @@ from fp8_inductor.passes.bound.nodes import (
     op,
     uncast,
 )
-from fp8_inductor.passes.bound.softmax import match_attention, match_softmax
-from fp8_inductor.passes.builder import value
+from fp8_inductor.passes.match.softmax import match_attention, match_softmax
 
 
 class Interval(NamedTuple):
@@ -37,7 +37,7 @@ ANYTHING = Interval(-math.inf, math.inf)
 NON_NEGATIVE = Interval(0.0, math.inf)
 UNIT = Interval(0.0, 1.0)
 IMAGES = {"sigmoid": UNIT, **dict.fromkeys(("tanh", "erf", "sin", "cos", "sign"), Interval(-1.0, 1.0))}
-_UNCHANGED = COPIES | SELECTIONS | {"convert_element_type", "_to_copy", "amax", "amin"}
+_UNCHANGED = COPY_OPS | SELECTION_OPS | {"convert_element_type", "_to_copy", "amax", "amin"}
 # Values keep so far from an epsilon, or from a clamp against overflow, that a scale made of either flushes them.
 SMALLEST_FLOOR = 0.25
 LARGEST_CLAMP = 1024
@@ -102,7 +102,7 @@ def _interval(node: fx.Node, of: Callable[[Any], Interval]) -> Interval:
     if attention := match_attention(node):
         return _sign(of(attention.values), *(() if attention.fused else (operand(0),)))
     match name:
-        case "getitem" if op(node.args[0]) in SPLITS:
+        case "getitem" if op(node.args[0]) in SPLIT_OPS:
             return of(argument(node, 0).args[0])
         case "scalar_tensor" | "full":
             return operand(0 if name == "scalar_tensor" else 1)

@@ -9,14 +9,15 @@ from typing import Any
 from torch import fx
 
 from fp8_inductor.passes.bound import margins
-from fp8_inductor.passes.bound.activations import Activation
 from fp8_inductor.passes.bound.leaves import Kind, Leaf
-from fp8_inductor.passes.bound.nodes import argument, is_float, is_reshape, mask_gain, op, shape, uncast
-from fp8_inductor.passes.bound.norms import Deviation, NormBackward, match_affine_norm, match_norm, match_norm_backward
 from fp8_inductor.passes.bound.op_rules import product
 from fp8_inductor.passes.bound.scope import Scope, Survey
-from fp8_inductor.passes.bound.softmax import Attention, Softmax, match_attention, match_softmax, match_softmax_backward
 from fp8_inductor.passes.bound.terms import AtMostOne, Fact
+from fp8_inductor.passes.graph.nodes import argument, is_float, is_reshape, op, size_exprs, uncast
+from fp8_inductor.passes.match.activations import Activation
+from fp8_inductor.passes.match.dropout import mask_gain
+from fp8_inductor.passes.match.norms import Deviation, NormBackward, match_affine_norm, match_norm, match_norm_backward
+from fp8_inductor.passes.match.softmax import Attention, Softmax, match_attention, match_softmax, match_softmax_backward
 
 # The largest magnitude of each derivative, rounded up.
 SLOPES = {"gelu": 1.129, "silu": 1.1, "sigmoid": 0.25, "tanh": 1.0, "relu": 1.0}
@@ -39,7 +40,12 @@ def norm_backward(scope: Scope, found: NormBackward) -> Fact | None:
     fact = replace(fact, expr=fact.expr**-deviation.power)
     if op(grad) == "mul":
         dy, gamma = sorted(map(uncast, grad.args), key=lambda factor: factor in survey.weights)
-        if gamma in survey.weights and is_float(dy) and shape(dy) == shape(grad) and (scale := scope.whole(gamma)):
+        if (
+            gamma in survey.weights
+            and is_float(dy)
+            and size_exprs(dy) == size_exprs(grad)
+            and (scale := scope.whole(gamma))
+        ):
             fact, grad = fact * scale, dy
     fact *= scope.rounded(survey.rows(grad, "row_norm", "grad")).widened(margins.FP8_ROW_NORM)
     fact = fact.widened(margins.OFF_CENTRE_BACKWARD if deviation.centered else 1)
@@ -87,7 +93,7 @@ def attention(scope: Scope, found: Attention) -> Fact | None:
         return None
     fact = values * Fact.number(found.gain)
     if not found.fused:
-        keys = scope.survey.size(shape(found.values)[-2])
+        keys = scope.survey.size(size_exprs(found.values)[-2])
         fact = fact.plus_slack(fact * keys * Fact.number(margins.FP8_UNDERFLOW)).widened(margins.FP8_MATMUL)
     return scope.rounded(fact, 6).because("attention")
 
@@ -96,7 +102,7 @@ def matmul(scope: Scope, weight: tuple[fx.Node, int]) -> Fact | None:
     """|x @ W + b| <= row_norm(x) * (the largest norm of W along the inner dim) + max|b|"""
     node, survey = scope.node, scope.survey
     left = argument(node, 1 if op(node) == "addmm" else 0)
-    if 0 in shape(weight[0]):
+    if 0 in size_exprs(weight[0]):
         return None
     fact: Fact | None
     if scope.rows:
@@ -120,7 +126,7 @@ def _matmul_of_bounded(scope: Scope, left: fx.Node, weight: tuple[fx.Node, int])
     survey, largest = scope.survey, scope.whole(left)
     if largest is None:
         return None
-    root = survey.size(shape(left)[-1], 0.5)
+    root = survey.size(size_exprs(left)[-1], 0.5)
     plain = root * largest * _weight_norm(survey, *weight)
     found = match_affine_norm(left)
     if not found or not survey.weights.issuperset(filter(None, (found.weight, found.bias))):
@@ -149,7 +155,7 @@ def match_weight(node: fx.Node, survey: Survey) -> tuple[fx.Node, int] | None:
     found = source, dim
     while True:
         source = uncast(source)
-        if dim >= -2 and len(shape(source)) >= 2:
+        if dim >= -2 and len(size_exprs(source)) >= 2:
             found = source, dim
         if (inner := _dim_before(source, dim)) is None:
             break
@@ -161,7 +167,7 @@ def _dim_before(node: fx.Node, dim: int) -> int | None:
     """The dim of a view's input, counted from the end, that becomes `dim`."""
     if op(node) not in ("permute", "expand") and not is_reshape(node):
         return None
-    before, after = shape(argument(node, 0)), shape(node)
+    before, after = size_exprs(argument(node, 0)), size_exprs(node)
     if op(node) == "permute":
         return argument(node, 1)[dim] % len(before) - len(before)
     if op(node) == "expand":

@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import fx
 
-from fp8_inductor.passes.builder import Builder, value
+from fp8_inductor.passes.graph.builder import Builder, value
 
 aten = torch.ops.aten
 

@@ -12,23 +12,23 @@ import sympy
 import torch.distributed as dist
 
 from fp8_inductor.passes.bound.intervals import LARGEST_CLAMP
-from fp8_inductor.passes.bound.nodes import (
-    COPIES,
-    SELECTIONS,
-    SPLITS,
+from fp8_inductor.passes.bound.scope import Scope
+from fp8_inductor.passes.bound.terms import Fact, leaves
+from fp8_inductor.passes.graph.nodes import (
+    COPY_OPS,
+    SELECTION_OPS,
+    SPLIT_OPS,
     argument,
     constant,
-    is_cast,
+    is_rounding,
     is_tensor,
     keeps_dims,
-    mask_gain,
     op,
     reduced_dims,
     same_rows,
-    shape,
+    size_exprs,
 )
-from fp8_inductor.passes.bound.scope import Scope
-from fp8_inductor.passes.bound.terms import Fact, leaves
+from fp8_inductor.passes.match.dropout import mask_gain
 
 Rule = Callable[[Scope], "Fact | None"]
 RULES: dict[str, Rule] = {}
@@ -47,7 +47,7 @@ def _hull(facts: Sequence[Fact | None]) -> Fact | None:
     return reduce(operator.or_, known) if known and len(known) == len(facts) else None
 
 
-@rule(*COPIES, "neg", "abs", "relu")
+@rule(*COPY_OPS, "neg", "abs", "relu")
 def no_larger(scope: Scope) -> Fact | None:
     """|f(x)| <= |x|"""
     return scope.aligned(scope.node.args[0])
@@ -57,13 +57,13 @@ def no_larger(scope: Scope) -> Fact | None:
 def cast(scope: Scope) -> Fact | None:
     """|round(x)| <= |x|, up to the rounding"""
     node, source = scope.node, argument(scope.node, 0)
-    if not is_cast(node) or node.meta["val"].device != source.meta["val"].device:
+    if not is_rounding(node) or node.meta["val"].device != source.meta["val"].device:
         return None
     fact = scope.aligned(source)
     return fact and scope.rounded(fact)
 
 
-@rule(*SELECTIONS, "getitem")
+@rule(*SELECTION_OPS, "getitem")
 def selection(scope: Scope) -> Fact | None:
     """Every element is one of the input's. A bound per row survives only if the rows do."""
     node = scope.node
@@ -71,13 +71,17 @@ def selection(scope: Scope) -> Fact | None:
         return scope.aligned(source)
     if op(node) == "getitem":
         node = argument(node, 0)
-        if op(node) not in SPLITS:
+        if op(node) not in SPLIT_OPS:
             return None
     source = argument(node, 0)
     if op(node) == "expand":
         return scope.operand(source)
     is_cut = op(node) in ("slice", "split", "split_with_sizes")
-    return scope.aligned(source) if is_cut and shape(source)[:-1] == shape(scope.node)[:-1] else scope.whole(source)
+    return (
+        scope.aligned(source)
+        if is_cut and size_exprs(source)[:-1] == size_exprs(scope.node)[:-1]
+        else scope.whole(source)
+    )
 
 
 @rule("cat", "constant_pad_nd")
@@ -85,8 +89,8 @@ def concatenation(scope: Scope) -> Fact | None:
     """|cat(x, y)| <= max(|x|, |y|)"""
     node = scope.node
     if op(node) == "cat":
-        parts = [part for part in argument(node, 0) if 0 not in shape(part)]
-        keeps_rows = all(shape(part)[:-1] == shape(node)[:-1] for part in parts)
+        parts = [part for part in argument(node, 0) if 0 not in size_exprs(part)]
+        keeps_rows = all(size_exprs(part)[:-1] == size_exprs(node)[:-1] for part in parts)
     else:
         parts = [node.args[0], argument(node, 2, "value", 0)]
         keeps_rows = len(argument(node, 1)) <= 2
@@ -177,7 +181,7 @@ def reduction(scope: Scope) -> Fact | None:
     dims = reduced_dims(node)
     fact = scope.aligned(source) if dims == (-1,) and keeps_dims(node) else scope.whole(source)
     if fact and op(node) == "sum":
-        fact *= scope.survey.size(sympy.Mul(*(shape(source)[dim] for dim in dims)))
+        fact *= scope.survey.size(sympy.Mul(*(size_exprs(source)[dim] for dim in dims)))
     return fact and scope.rounded(fact, 2).because(op(node))
 
 

@@ -10,11 +10,11 @@ from torch import fx
 from fp8_inductor.passes.bound import margins
 from fp8_inductor.passes.bound.emit import Bound
 from fp8_inductor.passes.bound.layer_rules import LAYERS
-from fp8_inductor.passes.bound.nodes import is_float, op, shape
 from fp8_inductor.passes.bound.op_rules import RULES
 from fp8_inductor.passes.bound.scope import Scope, Survey
 from fp8_inductor.passes.bound.terms import Fact, formula, is_per_row, leaves
-from fp8_inductor.passes.builder import value
+from fp8_inductor.passes.graph.builder import value
+from fp8_inductor.passes.graph.nodes import is_float, op, size_exprs
 
 # A bound with more parts than this is dropped. It would be loose, and along a residual stream it would keep growing.
 _MAX_COST = 128
@@ -73,14 +73,14 @@ class Ranges:
 
     def _derive(self, scope: Scope) -> Fact | None:
         node, survey = scope.node, self._survey
-        usable = is_float(node) and 0 not in shape(node)[-1:]
+        usable = is_float(node) and 0 not in size_exprs(node)[-1:]
         fact = _apply_rules(scope) if usable else None
         if fact and (fact.cost > _MAX_COST or not all(map(_fits, fact.expr.atoms(sympy.Float)))):
             fact = None
         limit = survey.interval(node).magnitude
         if _fits(limit) and (fact is None or (fact.expr.is_number and limit < fact.expr * fact.margin)):
             return Fact.number(limit).because(f"range of {op(node) or 'a mask'}")
-        if fact is None and usable and node in survey.weights and 0 not in shape(node):
+        if fact is None and usable and node in survey.weights and 0 not in size_exprs(node):
             return survey.largest(node)
         return fact
 
@@ -94,7 +94,7 @@ def _finish(fact: Fact, node: fx.Node) -> Bound:
         cauchy_schwarz=fact.cauchy_schwarz,
         margin=fact.margin * margins.ROUNDING,  # The bound's own arithmetic rounds too.
         expr=fact.expr,
-        shape=shape(node),
+        shape=size_exprs(node),
         device=value(node).device,
     )
 

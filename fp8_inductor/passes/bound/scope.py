@@ -13,12 +13,12 @@ import torch
 from torch import fx
 
 from fp8_inductor.passes.bound import margins
-from fp8_inductor.passes.bound.activations import match_activation
 from fp8_inductor.passes.bound.intervals import ANYTHING, Interval, intervals
 from fp8_inductor.passes.bound.leaves import Kind, Leaf
-from fp8_inductor.passes.bound.nodes import constant, is_float, is_tensor, op, same_rows, shape, uncast
 from fp8_inductor.passes.bound.terms import Broadcast, Fact, Size, Term, formula, is_per_row
-from fp8_inductor.passes.builder import value
+from fp8_inductor.passes.graph.builder import value
+from fp8_inductor.passes.graph.nodes import constant, is_float, is_tensor, op, same_rows, size_exprs, uncast
+from fp8_inductor.passes.match.activations import match_activation
 
 
 class Survey:
@@ -96,9 +96,9 @@ class Scope:
 
     def measured(self, arg: Any, name: str) -> Fact | None:
         """The measured row maximum of an argument of a pointwise op."""
-        if not self.rows or not is_float(arg) or 0 in shape(arg):
+        if not self.rows or not is_float(arg) or 0 in size_exprs(arg):
             return None
-        if not shape(arg):
+        if not size_exprs(arg):
             return self.survey.term(Leaf(arg, "max"), f"|{name}|")
         return self._broadcast(self.survey.rows(uncast(arg), "row_max", name), arg).widened(margins.ROUNDING)
 
@@ -116,7 +116,7 @@ class Scope:
         return Fact.number(abs(number)) if number is not None and math.isfinite(number) else None
 
     def _broadcast(self, fact: Fact, arg: fx.Node) -> Fact:
-        if not is_per_row(fact.expr) or shape(arg)[:-1] == shape(self.node)[:-1]:
+        if not is_per_row(fact.expr) or size_exprs(arg)[:-1] == size_exprs(self.node)[:-1]:
             return fact
-        spread = self.survey.term(Broadcast(fact.expr, shape(arg), shape(self.node)), formula(fact.expr))
+        spread = self.survey.term(Broadcast(fact.expr, size_exprs(arg), size_exprs(self.node)), formula(fact.expr))
         return replace(fact, expr=spread.expr)

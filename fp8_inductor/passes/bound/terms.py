@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import sympy
 
 from fp8_inductor.passes.bound.leaves import Leaf
-from fp8_inductor.passes.bound.nodes import Shape
+from fp8_inductor.passes.graph.nodes import Shape
 
 
 @dataclass(frozen=True)

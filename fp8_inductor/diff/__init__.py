@@ -1,1 +1,0 @@
-"""What the passes changed in a graph: snapshots, their differences, and those as text or as a page."""

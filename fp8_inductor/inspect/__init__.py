@@ -1,0 +1,1 @@
+"""explain, audit and diff: they watch the passes, and decide nothing."""

@@ -1,0 +1,1 @@
+"""The error that FP8 makes on real data."""

@@ -1,0 +1,1 @@
+"""A graph before and after each pass."""

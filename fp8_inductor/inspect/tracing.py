@@ -1,0 +1,184 @@
+"""Plans a model's graphs as the backend would, on fake tensors, and compiles nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from fp8_inductor.backend import check_devices
+from fp8_inductor.inspect import kernel_text
+from fp8_inductor.inspect.diff.watch import History, Watcher
+from fp8_inductor.inspect.replica import Call, shared, unnoticed
+from fp8_inductor.internals import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+    UnsupportedOperatorException,
+    compile_fx,
+    functorch_config,
+)
+from fp8_inductor.options import Options, parse
+from fp8_inductor.passes.graph.inputs import describe_inputs
+from fp8_inductor.passes.graph.nodes import aten
+from fp8_inductor.passes.pipeline import Hook, Pipeline, is_subgraph
+from fp8_inductor.reporting.records import GraphRecord, is_users
+
+_NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, UnsupportedOperatorException)
+_UNFIT_FOR_FAKES = ("FakeTensor", "fake tensor", "tensor subclasses", "meta tensor")
+
+
+class _Planned(BaseException):
+    """Ends a compile once the plan is made. It is no Exception, so that the compiler's handlers let it through."""
+
+
+@dataclass
+class Trace:
+    """What a tool's backend saw during one call of the model."""
+
+    options: Options
+    inductor: dict[str, Any]
+    pipelines: list[Pipeline] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    complete: bool = True
+
+    @property
+    def records(self) -> list[GraphRecord]:
+        return [pipeline.record for pipeline in self.pipelines]
+
+    @property
+    def histories(self) -> list[History]:
+        return [pipeline.history for pipeline in self.pipelines if isinstance(pipeline, Watcher)]
+
+    def compile(
+        self,
+        pipeline: Pipeline,
+        module: fx.GraphModule,
+        example_inputs: Sequence[Any],
+        inner_compile: Callable[..., Any] | None = None,
+    ) -> Any:
+        """Runs the backend's hooks, and then `inner_compile` in place of Inductor's code generation, if anything."""
+        hooks = pipeline.hooks("", self.inductor)
+        if inner_compile is None:
+            hooks["joint_custom_post_pass"] = Hook(_stop, "", hooks["joint_custom_post_pass"])
+        check_devices(module, pipeline.record)
+        pipeline.record.notices.clear()  # They are about running the compiled graph.
+        compiled: Any = None
+        at_once = {"enable_autograd_cache": False, "force_non_lazy_backward_lowering": True}
+        uncached = functorch_config.patch(pipeline.autograd_settings() | at_once)
+        with uncached, contextlib.suppress(_Planned):
+            patches = {**self.inductor, **hooks}
+            compiled = compile_fx(module, example_inputs, inner_compile=inner_compile or _never, config_patches=patches)
+        pipeline.finish()
+        if pipeline.record.faults and self.options.strict:
+            raise RuntimeError(f"{pipeline.record.faults[0]} (This is an error because fp8.strict is set.)")
+        self._note_break(module)
+        self.pipelines.append(pipeline)
+        return compiled
+
+    def _note_break(self, module: fx.GraphModule) -> None:
+        ending = getattr(module, "compile_subgraph_reason", None)
+        if ending is not None and ending.graph_break:
+            cause = ending.reason.strip().partition("\n")[0].rstrip(".")
+            cause = "Dynamo cannot trace a call there" if cause == "step_unsupported" else cause
+            self.notes.append(f"Graph {len(self.pipelines)} ends in a graph break{_place(ending.user_stack)}: {cause}.")
+
+
+def _stop(graph: fx.Graph) -> None:
+    if not is_subgraph(graph):
+        raise _Planned
+
+
+def _never(*_: Any, **__: Any) -> Any:
+    raise _Planned  # in case Inductor's joint passes are switched off
+
+
+def _place(frames: Sequence[traceback.FrameSummary]) -> str:
+    return next((f" at {frame.filename}:{frame.lineno}" for frame in reversed(frames) if is_users(frame.filename)), "")
+
+
+def _fake(mode: FakeTensorMode, device: torch.device | str, tensor: Tensor) -> Tensor:
+    if not tensor.is_meta:
+        return mode.from_tensor(tensor.detach(), static_shapes=True)  # type: ignore[no-any-return]
+    with mode:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+
+
+def _attention_as_on_a_gpu(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **rest: Any,
+) -> Tensor:
+    """Each device spells attention out as matmuls in cases of its own: the CPU with dropout or a learnt mask."""
+    if attn_mask is not None and attn_mask.stride(-1) != 1:  # No fused kernel of a GPU takes such a mask.
+        with sdpa_kernel(SDPBackend.MATH):
+            return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **rest)
+    learnt = attn_mask is not None and attn_mask.requires_grad
+    if not (dropout_p or learnt) or not query.is_cpu or query.dim() != 4 or (learnt and query.size(1) != key.size(1)):
+        return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **rest)
+    # Neither fused op could run here, but both can be traced.
+    mask = None if attn_mask is None else attn_mask.to(query.dtype).expand(*query.shape[:-1], key.size(-2))
+    if learnt:
+        fused = functools.partial(aten._scaled_dot_product_efficient_attention, query, key, value, mask, True)
+    else:
+        fused = functools.partial(aten._scaled_dot_product_flash_attention_for_cpu, query, key, value, attn_mask=mask)
+    return fused(dropout_p, is_causal, scale=rest.get("scale"))[0]  # type: ignore[no-any-return]
+
+
+def _run(call: Call, trace: Trace, train: bool, depth: str, mode: FakeTensorMode | None) -> None:
+    def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        pipeline: Any = (Pipeline if depth == "plan" else Watcher)(trace.options, describe_inputs(module))
+        fuser = functools.partial(kernel_text.fuse_and_watch, pipeline) if depth == "kernels" else None
+        if mode and trace.options.target != "auto":
+            for node in module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
+                node.target = _attention_as_on_a_gpu
+            module.recompile()
+        trace.compile(pipeline, module, example_inputs, fuser)
+
+        def unconverted(*args: Any) -> Any:
+            with mode or contextlib.nullcontext():
+                return module(*args)
+
+        return unconverted
+
+    with unnoticed():
+        call.run(backend, train)
+
+
+def _needs_values(error: Exception) -> bool:
+    if isinstance(error, _NEEDS_VALUES):
+        return True
+    return type(error) in (RuntimeError, NotImplementedError) and any(word in str(error) for word in _UNFIT_FOR_FAKES)
+
+
+def trace(
+    call: Call, options: Mapping[str, Any] | None, train: bool, depth: str = "plan", device: str = "cpu"
+) -> Trace:
+    """`depth` is "plan", "graphs" for snapshots too, or "kernels". Meta tensors are taken to be on `device`."""
+    result = Trace(*parse(None, options))
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    try:
+        _run(call.replica(functools.partial(_fake, mode, device)), result, train, depth, mode)
+    except Exception as error:
+        if not _needs_values(error):
+            raise
+        cause = f"The model needs a tensor's values{_place(traceback.extract_tb(error.__traceback__))}"
+        if any(tensor.is_meta for tensor in call.tensors()):
+            result.complete = False
+            result.notes.append(f"{cause}, and has no weights. What runs after that is missing here.")
+        else:
+            result = Trace(result.options, result.inductor, notes=[f"{cause}, so it was run. Other data may differ."])
+            _run(call.replica(shared), result, train, depth, None)
+    return result

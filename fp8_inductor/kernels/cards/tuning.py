@@ -1,0 +1,152 @@
+"""Which matmul kernel runs a shape: from a table of measurements, or by rule where none is near."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from fp8_inductor.kernels.cards.targets import Target
+
+TABLE_VERSION = 1
+HOPPER_TABLE = Path(__file__).with_name("hopper.json")
+SWIZZLES = (4, 8, 16, 32)
+FEW_TOKENS = 128
+DEEPEST_EPILOGUE = 4096  # past this K, the library's lead outweighs the pass that an epilogue saves
+_NEAR = 1.0  # the farthest that a table's entry reaches: log2 of the ratio, summed over M, N and K
+
+Shape = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Tile:
+    """One configuration of a matmul kernel."""
+
+    m: int
+    n: int
+    k: int
+    stages: int
+    warps: int
+    swizzle: int = 8
+    parts: int = 1  # the epilogue stores a tile in this many pieces
+    resident: int = 1  # programs per multiprocessor
+    tma: bool = True  # the template; otherwise the kernel for few tokens
+
+    def __str__(self) -> str:
+        return f"{'triton' if self.tma else 'streaming'} {self.m}x{self.n}x{self.k}"
+
+
+@dataclass(frozen=True)
+class Entry:
+    shape: Shape
+    tile: Tile  # our fastest
+    library: bool  # whether the library is faster still
+
+
+def streaming_tiles(shape: Shape) -> list[Tile]:
+    """For few tokens, the rule's choice first. Narrow tiles keep every multiprocessor reading weights."""
+    m, n, _ = shape
+    height = max(16, 1 << (m - 1).bit_length())
+    # A lone program on a multiprocessor needs a deep pipeline. Where there are more, that would crowd them out.
+    deep = Tile(height, 64, 256, 8, 4, 1, tma=False) if height <= 32 else Tile(height, 64, 128, 6, 4, 1, tma=False)
+    narrow, shallow = Tile(max(64, height), 32, 256, 4, 4, 1, tma=False), Tile(height, 64, 256, 4, 4, 1, tma=False)
+    wide = Tile(height, 128, 128, 4, 4, 1, tma=False)
+    if n > 8192:
+        return [wide, shallow, deep, narrow]
+    return [narrow, deep, shallow, wide] if n <= 4096 and height > 32 else [deep, narrow, shallow, wide]
+
+
+def _large_tiles(shape: Shape) -> list[Tile]:
+    """The rule's choice first."""
+    m, n, _ = shape
+    large = [Tile(128, 256, 128, 3, 8, 16), Tile(128, 256, 128, 4, 8, 16, parts=2)]
+    small = [Tile(128, 128, 128, 3, 4, 16, parts=2, resident=2), Tile(64, 128, 128, 4, 4, 8, resident=2)]
+    return large + small if m * n >= 100 * 128 * 256 else small + large
+
+
+def promoting_tile() -> Tile:
+    """Promoting partial sums to fp32 takes a second set of registers, so the tile is smaller."""
+    return Tile(128, 128, 128, 4, 8)
+
+
+def template_tiles(shape: Shape, swizzles: Sequence[int] = ()) -> list[Tile]:
+    return [replace(tile, swizzle=size) for tile in _large_tiles(shape) for size in swizzles or SWIZZLES]
+
+
+def candidates(shape: Shape) -> list[Tile]:
+    """The tiles worth timing for a shape."""
+    return streaming_tiles(shape) if shape[0] <= FEW_TOKENS else template_tiles(shape)
+
+
+def write_table(path: str | Path, card: str, entries: Sequence[Entry]) -> None:
+    rows = ",\n".join("  " + json.dumps(asdict(entry)) for entry in sorted(entries, key=lambda entry: entry.shape))
+    Path(path).write_text(f'{{"version": {TABLE_VERSION}, "card": {json.dumps(card)}, "entries": [\n{rows}\n]}}\n')
+
+
+@functools.cache
+def _parse_table(text: str) -> tuple[Entry, ...]:
+    table = json.loads(text)
+    if table["version"] != TABLE_VERSION:
+        raise ValueError(f"its version is {table['version']!r}, and this release reads version {TABLE_VERSION}")
+    entries = tuple(Entry(tuple(row["shape"]), Tile(**row["tile"]), row["library"]) for row in table["entries"])
+    for entry in entries:
+        tile = entry.tile
+        counts = (*entry.shape, tile.stages, tile.swizzle, tile.resident)
+        powers = (tile.m, tile.n, tile.k, tile.warps, tile.parts)
+        if len(entry.shape) != 3 or not all(type(n) is int and n > 0 for n in counts + powers):
+            raise ValueError(f"the entry for {entry.shape} needs three sizes, and positive whole numbers throughout")
+        if any(n & (n - 1) for n in powers) or tile.parts > 2:
+            raise ValueError(f"the entry for {entry.shape} needs powers of 2 as its tile, and at most 2 parts")
+    return entries
+
+
+def read_table(path: str | Path) -> tuple[Entry, ...]:
+    try:
+        return _parse_table(Path(path).read_text())
+    except KeyError as error:
+        raise ValueError(f"Cannot use the tuning table {path}: it lacks the key {error}.") from error
+    except (OSError, ValueError, TypeError) as error:
+        raise ValueError(f"Cannot use the tuning table {path}: {error}.") from error
+
+
+def _nearest(shape: Shape, entries: Sequence[Entry]) -> Entry | None:
+    def distance(entry: Entry) -> float:
+        # Up to one tile's height, the number of tokens hardly changes the time.
+        floors = zip(shape, entry.shape, (64, 1, 1), strict=True)
+        return sum(abs(math.log2(max(a, floor) / max(b, floor))) for a, b, floor in floors)
+
+    best = min(entries, key=distance, default=None)
+    return best if best and distance(best) <= _NEAR else None
+
+
+@dataclass(frozen=True)
+class Picker:
+    """The options that bear on the choice of kernel."""
+
+    backend: str = "auto"
+    swizzles: tuple[int, ...] = ()
+    table: str | None = None
+
+    @property
+    def chooses_freely(self) -> bool:
+        return self.backend == "auto" and not self.swizzles
+
+    def _entry(self, shape: Shape, streaming: bool) -> Entry:
+        for table in filter(None, (self.table, str(HOPPER_TABLE))):
+            if entry := _nearest(shape, [entry for entry in read_table(table) if entry.tile.tma != streaming]):
+                return entry
+        return Entry(shape, (streaming_tiles if streaming else _large_tiles)(shape)[0], library=not streaming)
+
+    def pick(self, shape: Shape, target: Target, *, fast: bool, batched: bool, may_stream: bool = True) -> Tile | None:
+        """Our kernel's tile, or None for the library."""
+        if not target.is_hopper or self.backend == "library":
+            return None
+        wanted = self.backend == "triton" or batched
+        tile = promoting_tile() if wanted else None
+        if fast:
+            entry = self._entry(shape, may_stream and shape[0] <= FEW_TOKENS and not batched and not self.swizzles)
+            tile = entry.tile if wanted or self.swizzles or not entry.library else None
+        return replace(tile, swizzle=self.swizzles[0]) if tile and self.swizzles else tile

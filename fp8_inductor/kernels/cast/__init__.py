@@ -1,0 +1,1 @@
+"""The kernels that make FP8 operands and their scales."""

@@ -1,0 +1,76 @@
+"""Kernels that work tile by tile, for casts whose scale is known already. They can store either layout."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from fp8_inductor.kernels.codegen.pointwise import TRITON_TYPES
+from fp8_inductor.kernels.codegen.program import Choice, Extent, Launcher, Output, Program, ceil_div, is_static
+from fp8_inductor.kernels.codegen.writer import Writer, column_mask
+from fp8_inductor.kernels.reference import ALIGNMENT
+
+
+def _tiles(program: Program, launcher: Launcher) -> list[tuple[int, int, int]]:
+    """Rows, columns and warps: the rule's choice, then others worth timing."""
+    read = sum(load.dtype.itemsize for load in program.values("load") if load.is_full)
+    sums = any(output.kind == "column_sum" for output in program.outputs)
+    if any(output.kind == "transposed" for output in program.outputs):
+        tiles = [(128, 128, 4), (128, 64, 4)] if read == 1 else [(128, 64, 4)] if sums else [(64, 64, 4), (128, 64, 4)]
+    else:
+        tiles = [(32, 128, 4), (16, 256, 4), (64, 128, 8)]
+    # The number of partial sums follows from the tile's height, so that cannot vary.
+    return [tile for tile in tiles if not sums or tile[0] == tiles[0][0]] if launcher.tune else tiles[:1]
+
+
+def _store_transposed(writer: Writer, output: Output, pointer: str, height: Extent) -> str:
+    """Rows past the last, up to the next multiple of 16, are stored as zeros."""
+    data = writer.name(output.value)
+    if not (is_static(height) and height % ALIGNMENT == 0):
+        data = f"tl.where(row_ok, {data}.to(tl.uint8, bitcast=True), 0).to({TRITON_TYPES[output.dtype]}, bitcast=True)"
+    length = f"(({writer.extent(height)} + {ALIGNMENT - 1}) // {ALIGNMENT} * {ALIGNMENT})"
+    where = f"{pointer} + (batch * {writer.program.width} + column) * {length} + local"
+    return f"tl.store({where}, {data}, (local < {length}) & column_ok)"
+
+
+def run(program: Program, inputs: Sequence[Any], launcher: Launcher, height: Extent) -> list[Any]:
+    """`height` is the number of rows in each matrix of a batch."""
+    writer = Writer(program, inputs, launcher)
+    batches = math.prod(next((out.shape[:-2] for out in program.outputs if out.kind == "transposed"), ()))
+    tiles = _tiles(program, launcher)
+    # A batch lies along the grid's first axis too: the others end at 65535.
+    choices = [
+        Choice({"ROWS": r, "BLOCK": c}, warps, 1, (batches * ceil_div(height, r) * ceil_div(program.width, c),))
+        for r, c, warps in tiles
+    ]
+    if is_static(padded := batches * (height + ALIGNMENT) * program.width) and padded >= 2**31:
+        writer.index_type = "tl.int64"  # padding can make a batch of short matrices many times as large
+    across = f"(({program.width} + BLOCK - 1) // BLOCK)"
+    writer.holds_first_row = f"tl.program_id(0) < {across}"
+    rows = writer.extent(height)
+    down = f"(({rows} + ROWS - 1) // ROWS)"
+    writer.lines += [
+        f"band = tl.program_id(0) // {across}",
+        f"batch = {'tl.full((), 0, tl.int32)' if batches == 1 else f'(band // {down})'}.to({writer.index_type})",
+        f"local = {'band' if batches == 1 else f'band % {down}'} * ROWS + tl.arange(0, ROWS)[:, None]",
+        f"column = tl.program_id(0) % {across} * BLOCK + tl.arange(0, BLOCK)[None, :]",
+        f"row = batch * {rows} + local",
+        f"row_ok = local < {rows}",
+        column_mask(program.width, "BLOCK"),
+    ]
+    tensors = []
+    for output in program.outputs:
+        tensor, pointer = writer.allocate(output, batches * ceil_div(height, tiles[0][0]))
+        tensors.append(tensor)
+        if output.kind == "transposed":
+            line = _store_transposed(writer, output, pointer, height)
+        elif output.kind == "column_sum":
+            partial = f"band.to({writer.index_type})"
+            total = f"tl.sum(tl.where(row_ok, {writer.number(output.value)}, 0.0), 0)[None, :]"
+            line = f"tl.store({pointer} + {partial} * {program.width} + column, {total}, column_ok)"
+        else:
+            line = writer.store(output, pointer)
+        writer.lines.append(line)
+    writer.launch("fp8_tiles", writer.lines, choices)
+    return writer.finish(tensors)

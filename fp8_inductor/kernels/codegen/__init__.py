@@ -1,0 +1,1 @@
+"""Programs over rows and columns, and what writes their Triton."""

@@ -1,0 +1,266 @@
+"""Writes the lines of Triton that load, compute and store a program's values.
+
+The kernel around them defines `row` [R, 1], `column` [1, C], and the masks `row_ok` and `column_ok`.
+"""
+
+from __future__ import annotations
+
+import math
+import textwrap
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+from fp8_inductor.kernels.codegen import pointwise
+from fp8_inductor.kernels.codegen.pointwise import FP8, TRITON_TYPES
+from fp8_inductor.kernels.codegen.program import (
+    Choice,
+    Extent,
+    Launcher,
+    Layout,
+    Output,
+    Program,
+    Source,
+    Value,
+    ceil_div,
+    is_static,
+    walk,
+)
+
+
+def indent(lines: Sequence[str]) -> list[str]:
+    return [textwrap.indent(line, "    ") for line in lines]
+
+
+def row_strides(layout: Layout, leading: Sequence[Extent] | None) -> list[tuple[Extent, Extent]]:
+    """The (size, stride) pairs that a row's number runs through, innermost first and as few as can be."""
+    own = list(zip(layout.sizes[:-1], layout.strides[:-1], strict=True))[::-1]
+    if leading is not None:
+        own += [(1, 0)] * (len(leading) - len(own))
+        own = [(size, 0 if mine == 1 else stride) for size, (mine, stride) in zip(leading[::-1], own, strict=True)]
+    merged: list[tuple[Extent, Extent]] = []
+    for size, stride in own:
+        if merged and merged[-1][0] * merged[-1][1] == stride:
+            merged[-1] = (merged[-1][0] * size, merged[-1][1])
+        elif size != 1:
+            merged.append((size, stride))
+    return merged
+
+
+class Writer:
+    """Each value is written once, into `lines`. Subclasses choose other places, and other ways to reach memory."""
+
+    holds_first_row = "tl.program_id(0) == 0"  # such programs store what does not vary by row
+
+    def __init__(self, program: Program, inputs: Sequence[Any], launcher: Launcher) -> None:
+        self.program, self.inputs, self.launcher = program, inputs, launcher
+        self.layouts = [launcher.layout(tensor) for tensor in inputs]
+        self.arguments: dict[str, Any] = {}
+        self.lines: list[str] = []
+        self.names: dict[Hashable, str] = {}
+        self.column, self.column_ok = "column", "column_ok"
+        self.span: range | None = None  # the columns at hand, where that is known
+        self._count = 0
+        self.rows = self.extent(program.rows)
+        spans = [program.rows * program.width]
+        spans += [sum(n * s for n, s in zip(each.sizes, each.strides, strict=True)) for each in self.layouts]
+        self.index_type = "tl.int32" if all(is_static(span) and span < 2**30 for span in spans) else "tl.int64"
+        exact = [out.value for out in program.outputs if out.kind == "full" and out.dtype not in FP8]
+        self._exact = set(walk(exact))
+
+    def extent(self, size: Extent) -> str:
+        if is_static(size):
+            return str(size)
+        known = [name for name, held in self.arguments.items() if name.startswith("size") and held == size]
+        return known[0] if known else self.argument("size", size)
+
+    def argument(self, stem: str, held: Any) -> str:
+        name = f"{stem}{len(self.arguments)}"
+        self.arguments[name] = held
+        return name
+
+    def input(self, index: int) -> str:
+        self.arguments[f"in{index}"] = self.inputs[index]
+        return f"in{index}"
+
+    def pointer(self, value: Value, name: str) -> str:
+        """Where a value's load or store starts."""
+        return name
+
+    def assign(self, text: str, lines: list[str]) -> str:
+        self._count += 1
+        lines.append(f"v{self._count} = {text}")
+        return f"v{self._count}"
+
+    def place(self, value: Value) -> list[str]:
+        return self.lines
+
+    def key(self, value: Value) -> Hashable:
+        return value
+
+    def name(self, value: Value) -> str:
+        if self.key(value) not in self.names:
+            text = self._text(value)
+            self.names[self.key(value)] = self.assign(text, self.place(value))
+        return self.names[self.key(value)]
+
+    def number(self, value: Value) -> str:
+        """The value in fp32."""
+        name = self.name(value)
+        return f"{name}.to(tl.float32)" if value.dtype in FP8 or not value.dtype.is_floating_point else name
+
+    def _text(self, value: Value) -> str:
+        op, args = value.op, value.args
+        if op == "load":
+            widen = value.dtype.is_floating_point and value.dtype not in FP8
+            return self.load(value) + (".to(tl.float32)" if widen else "")
+        if op == "constant":
+            if value.dtype == torch.bool:
+                return f"tl.full((), {int(value.detail)}, tl.int1)"
+            literal = repr(float(value.detail)) if math.isfinite(value.detail) else f'float("{value.detail}")'
+            return f"tl.full((), {literal}, tl.float32)"
+        if op in ("row_sum", "row_max"):
+            return self.reduce(value)
+        if op == "round":
+            return f"{self._narrowed(args[0], value.dtype)}.to(tl.float32)"
+        if op == "scale_for":
+            return pointwise.scale_for(self.name(args[0]), *value.detail)
+        if op == "tanh" and value not in self._exact:
+            op = "approximate_tanh"
+        all_boolean = op in pointwise.LOGIC or (op == "where" and value.dtype == torch.bool)
+        flags = len(args) if all_boolean else 1 if op == "where" else 0
+        operands = [*map(self.name, args[:flags]), *map(self.number, args[flags:])]
+        return pointwise.FORMULAS[op].format(*operands, type=TRITON_TYPES[value.dtype])
+
+    def reduce(self, value: Value) -> str:
+        return self.fold(value, self.masked(value))
+
+    def masked(self, reduction: Value) -> str:
+        """A reduction's operand, with a value that changes nothing past the last column."""
+        operand = reduction.args[0]
+        neutral = 'float("-inf")' if reduction.op == "row_max" and operand.op != "abs" else "0.0"
+        return f"tl.where({self.column_ok}, {self.number(operand)}, {neutral})"
+
+    @staticmethod
+    def fold(reduction: Value, operand: str) -> str:
+        if reduction.op == "row_sum":
+            return f"tl.sum({operand}, 1)[:, None]"
+        if reduction.args[0].op != "abs":
+            return f"tl.reduce({operand}, 1, larger)[:, None]"
+        # Magnitudes order as their bits do, with NaN on top, and a warp reduces integers in one instruction.
+        return f"tl.max({operand}.to(tl.int32, bitcast=True), 1).to(tl.float32, bitcast=True)[:, None]"
+
+    def load(self, value: Value) -> str:
+        first, *rest = value.detail
+        if rest and rest[0].top:
+            starts = [f"{self.input(each.index)} + (row - {each.top}) * {self.program.width}" for each in value.detail]
+            text = starts[0]
+            for source, start in zip(rest, starts[1:], strict=True):
+                text = f"tl.where(row < {source.top}, {text}, {start})"
+            return f"tl.load({text} + {self.column}, row_ok & {self.column_ok})"
+        for source in value.detail if self.span and rest else ():
+            piece = range(source.start, source.start + self.layouts[source.index].sizes[-1])
+            if self.span and self.span[0] in piece and self.span[-1] in piece:
+                return self._load_source(value, source, False)
+        text = self._load_source(value, first, bool(rest))
+        for source in rest:
+            text = f"tl.where({self.column} < {source.start}, {text}, {self._load_source(value, source, True)})"
+        return text
+
+    def tile_stride(self, value: Value) -> int | None:
+        """The distance between a load's rows, if TMA can read it."""
+        source, *rest = value.detail
+        layout = self.layouts[source.index]
+        pairs = row_strides(layout, source.leading) if value.is_full and value.dtype != torch.bool else []
+        if rest or len(pairs) != 1 or not layout.aligned or layout.strides[-1] != 1 or not is_static(pairs[0][1]):
+            return None
+        stride = int(pairs[0][1])
+        return stride if stride > 0 and stride * value.dtype.itemsize % 16 == 0 else None
+
+    def _load_source(self, value: Value, source: Source, partial: bool) -> str:
+        layout = self.layouts[source.index]
+        terms, masks = [self.pointer(value, self.input(source.index))], []
+        if value.rows:
+            pairs = row_strides(layout, source.leading)
+            position = "row"
+            for level, (size, stride) in enumerate(pairs or [(1, 0)]):
+                within = position if level >= len(pairs) - 1 else f"{position} % {self.extent(size)}"
+                terms.append(f"({within}) * {self.extent(stride)}")
+                position += f" // {self.extent(size)}" if level < len(pairs) - 1 else ""
+            masks.append("row_ok")
+        if value.columns:
+            stride = layout.strides[-2 if source.transposed else -1]
+            column = f"({self.column} - {source.start})" if source.start else self.column
+            terms.append(column if stride == 1 else f"{column}.to({self.index_type}) * {self.extent(stride)}")
+            end = source.start + layout.sizes[-1]
+            masks.append(f"({self.column} >= {source.start}) & ({self.column} < {end})" if partial else self.column_ok)
+        return f"tl.load({', '.join([' + '.join(terms), *([' & '.join(masks)] if masks else [])])})"
+
+    def converted(self, output: Output) -> str:
+        value = output.value
+        if output.dtype in FP8:
+            return self.name(value)
+        return self._narrowed(
+            value.args[0] if value.op == "round" and value.dtype == output.dtype else value, output.dtype
+        )
+
+    def _narrowed(self, value: Value, dtype: torch.dtype) -> str:
+        if dtype == torch.bfloat16 and value.is_full and value.dtype.is_floating_point:
+            return f"to_bfloat16({self.number(value)})"
+        return f"{self.name(value)}.to({TRITON_TYPES[dtype]})"
+
+    def store(self, output: Output, pointer: str, only: str = "") -> str:
+        """The line that stores a value as it is laid out. `only` narrows the mask."""
+        offset, mask = {
+            "full": (f" + row * {self.program.width} + {self.column}", f"row_ok & {self.column_ok}"),
+            "row": (" + row", "row_ok"),
+            "column": (f" + {self.column}", f"{self.column_ok} & ({self.holds_first_row})"),
+            "scalar": ("", "tl.program_id(0) == 0"),
+        }[output.kind]
+        pointer = self.pointer(output.value, pointer)
+        return f"tl.store({pointer}{offset}, {self.converted(output)}, {mask}{f' & ({only})' if only else ''})"
+
+    def allocate(self, output: Output, partial_sums: Extent = 0) -> tuple[Any, str]:
+        """An output's tensor and its name in the kernel. A column sum gets a row for each partial sum."""
+        if output.kind == "column_sum":
+            tensor = self.launcher.empty((partial_sums, self.program.width), torch.float32)
+        else:
+            tensor = self.launcher.empty(output.shape, output.dtype)
+        return tensor, self.argument("out", tensor)
+
+    def finish(self, tensors: Sequence[Any]) -> list[Any]:
+        """The program's results. One more launch adds up the partial sums of all its column sums."""
+        results, width = list(tensors), self.program.width
+        summed = [i for i, output in enumerate(self.program.outputs) if output.kind == "column_sum"]
+        if not summed:
+            return results
+        adder = Writer(Program(self.launcher.layout(tensors[summed[0]]).sizes[0], 0, width, ()), tensors, self.launcher)
+        body = ["column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]", column_mask(width, "BLOCK")]
+        for position, i in enumerate(summed):
+            output = self.program.outputs[i]
+            results[i] = self.launcher.empty(output.shape, output.dtype)
+            lines = [
+                "total = tl.zeros((ROWS, BLOCK), tl.float32)",
+                f"for first in range(0, {adder.rows}, ROWS):",
+                f"    row = (first + tl.arange(0, ROWS)[:, None]).to({adder.index_type})",
+                f"    inside = (row < {adder.rows}) & column_ok",
+                f"    total += tl.load({adder.input(i)} + row * {width} + column, inside, 0.0)",
+                f"tl.store({adder.argument('out', results[i])} + column, tl.sum(total, 0)[None, :], column_ok)",
+            ]
+            body += [f"if tl.program_id(1) == {position}:", *indent(lines)]
+        rows = 128 if is_static(adder.program.rows) and adder.program.rows <= 128 else 256
+        block = 32 if rows == 128 and width >= 4096 else 16
+        grid = (ceil_div(width, block), len(summed))
+        adder.launch("fp8_sums", body, [Choice({"ROWS": rows, "BLOCK": block}, rows // 32, 1, grid)])
+        return results
+
+    def launch(self, name: str, body: Sequence[str], choices: Sequence[Choice]) -> None:
+        parameters = [*self.arguments, *(f"{constant}: tl.constexpr" for constant in choices[0].constants)]
+        source = "\n".join([f"def {name}({', '.join(parameters)}):", *indent(body)]) + "\n"
+        self.launcher.launch(source, self.arguments, choices)
+
+
+def column_mask(width: int, block: str, column: str = "column") -> str:
+    """Where the blocks fit exactly, the mask is a constant and costs nothing."""
+    return f"column_ok = ({column} < {width}) | ({width} % {block} == 0)"

@@ -1,0 +1,1 @@
+"""Launches kernels: from Inductor's generated code, or directly."""

@@ -1,0 +1,1 @@
+"""The FP8 matmuls, and the choice among them."""

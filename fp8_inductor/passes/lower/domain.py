@@ -1,0 +1,163 @@
+"""Sees a graph's tensors as one grid of rows and columns, and says which nodes a kernel over that grid can compute."""
+
+from __future__ import annotations
+
+import math
+import operator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+
+from fp8_inductor.kernels import ops
+from fp8_inductor.kernels.codegen.pointwise import ARITHMETIC, FP8, LOGIC, TRITON_TYPES
+from fp8_inductor.passes.graph.builder import value
+from fp8_inductor.passes.graph.nodes import (
+    ALIASES,
+    CONVERT,
+    RESHAPES,
+    Size,
+    aten,
+    first_input,
+    is_tensor,
+    permutation,
+    same,
+    shape,
+)
+from fp8_inductor.passes.match.extremes import LEFT_TO_INDUCTOR
+
+VIEWS = RESHAPES | ALIASES | {aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.permute.default}
+COPIES = frozenset({aten.expand.default, aten.clone.default, CONVERT})
+CONSTANTS = frozenset({aten.full.default, aten.scalar_tensor.default})
+ROW_REDUCTIONS = frozenset({aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.any.dim})
+OURS = frozenset({ops.scale_for, ops.guard, ops.cast, ops.rescale})
+POWERS = (1, 2, 3, -1, -2, 0.5, -0.5)
+
+
+def op_name(node: fx.Node) -> str:
+    return str(getattr(getattr(node.target, "overloadpacket", None), "__name__", ""))
+
+
+def is_statistic(node: fx.Node) -> bool:
+    """A mean or a variance, which ATen computes together."""
+    return node.target is operator.getitem and first_input(node).target is aten.var_mean.correction
+
+
+def is_stacking(concatenation: fx.Node) -> bool:
+    return len(shape(concatenation)) == 2 and concatenation.args[1:] in ((), (0,), (-2,))
+
+
+def _reduced(node: fx.Node) -> tuple[set[int], bool]:
+    """The dimensions that a reduction takes away, and whether it keeps them as 1s."""
+    dims: Any = node.args[1] if len(node.args) > 1 else None
+    rank = len(shape(first_input(node)))
+    keep = node.args[2] if len(node.args) > 2 else node.kwargs.get("keepdim", False)
+    listed = [dims] if isinstance(dims, int) else dims or range(rank)
+    return {dim % rank for dim in listed}, bool(keep)
+
+
+def _is_ours_to_compute(node: fx.Node) -> bool:
+    is_logical_or = node.target is aten.sum.dim_IntList and value(node).dtype == torch.bool
+    return value(node).dtype in TRITON_TYPES and not is_logical_or and LEFT_TO_INDUCTOR not in node.meta
+
+
+def _is_elementwise(node: fx.Node) -> bool:
+    name, target = op_name(node), node.target
+    tensors = [value(source) for source in node.all_input_nodes if is_tensor(source)]
+    if any(tensor.device != value(node).device for tensor in tensors):
+        return False
+    if target in COPIES:
+        known = value(node).dtype not in (*FP8, torch.bool) or value(node).dtype == tensors[0].dtype
+        return known and not tensors[0].dtype.is_complex
+    if len(tensors) != len(node.all_input_nodes) or node.kwargs or any(t.dtype not in TRITON_TYPES for t in tensors):
+        return False
+    if target in OURS or target is aten.where.self:
+        return True
+    if getattr(target, "namespace", None) not in ("aten", "prims"):
+        return False
+    if target is aten.pow.Tensor_Scalar:
+        return node.args[1] in POWERS
+    if name in LOGIC:
+        return len(tensors) == len(node.args) and all(tensor.dtype == torch.bool for tensor in tensors)
+    if name not in ARITHMETIC or not all(isinstance(arg, fx.Node | int | float) for arg in node.args):
+        return False
+    arity = len({field for field in ("{0}", "{1}", "{2}") if field in ARITHMETIC[name]})
+    return len(node.args) == arity and any(tensor.dtype.is_floating_point for tensor in tensors)
+
+
+@dataclass(frozen=True, eq=False)
+class Domain:
+    rows: Size
+    width: int
+    _spans: dict[fx.Node, tuple[bool, bool] | None] = field(default_factory=dict, repr=False)
+
+    @staticmethod
+    def of(node: fx.Node) -> Domain | None:
+        *leading, width = shape(node)
+        if not isinstance(width, int) and not width.node.expr.is_number:
+            return None
+        return Domain(math.prod(leading), int(width)) if int(width) > 1 else None
+
+    def span(self, node: fx.Node) -> tuple[bool, bool] | None:
+        """Whether a tensor covers the rows, and the columns. None if it does not lie on the grid."""
+        if node not in self._spans:
+            self._spans[node] = self._span(node)
+        return self._spans[node]
+
+    def _span(self, node: fx.Node) -> tuple[bool, bool] | None:
+        if not is_tensor(node):
+            return None
+        *leading, last = shape(node) or (1,)
+        count = math.prod(leading)
+        rows, columns = same(count, self.rows), same(last, self.width)
+        return (rows, columns) if (rows or same(count, 1)) and (columns or same(last, 1)) else None
+
+    def is_full(self, node: fx.Node) -> bool:
+        return self.span(node) == (True, True)
+
+    def sources(self, node: fx.Node) -> list[fx.Node]:
+        """The tensors that a node is computed from."""
+        return [first_input(first_input(node))] if is_statistic(node) else [*filter(is_tensor, node.all_input_nodes)]
+
+    def is_elementwise(self, node: fx.Node) -> bool:
+        span = self.span(node)
+        if node.op != "call_function" or span is None or not _is_ours_to_compute(node):
+            return False
+        if node.target in CONSTANTS:
+            return isinstance(node.args[-1], int | float)
+        if node.target is aten.permute.default:
+            moved = [dim for dim in permutation(node) if not same(shape(first_input(node))[dim], 1)]
+            if moved != sorted(moved):
+                return False
+        return self.span(first_input(node)) == span if node.target in VIEWS else _is_elementwise(node)
+
+    def is_row_reduction(self, node: fx.Node) -> bool:
+        reduction = first_input(node) if is_statistic(node) else node
+        if (reduction is node and node.target not in ROW_REDUCTIONS) or not self.is_full(first_input(reduction)):
+            return False
+        dims, keep = _reduced(reduction)
+        known = _is_ours_to_compute(node) and value(first_input(reduction)).dtype in TRITON_TYPES
+        return known and keep and dims == {len(shape(first_input(reduction))) - 1}
+
+    def is_column_sum(self, node: fx.Node) -> bool:
+        if node.target is not aten.sum.dim_IntList or not self.is_full(first_input(node)):
+            return False
+        sizes = shape(first_input(node))
+        left = [dim for dim in range(len(sizes)) if dim not in _reduced(node)[0] and not same(sizes[dim], 1)]
+        return left == [len(sizes) - 1] and _is_ours_to_compute(node)
+
+    def is_concatenation(self, node: fx.Node) -> bool:
+        """Of tensors side by side, or matrices one under another, which a kernel can read where they lie."""
+        if node.target is not aten.cat.default or not self.is_full(node):
+            return False
+        pieces = node.all_input_nodes
+        plain = all(
+            value(p).dtype == value(node).dtype and isinstance(shape(p)[-1], int) and shape(p)[-1] > 1 for p in pieces
+        )
+        if is_stacking(node):
+            plain = plain and all(
+                isinstance(shape(p)[0], int) and shape(p)[0] and value(p).is_contiguous() for p in pieces
+            )
+        beside = len(node.args) > 1 and node.args[1] in (-1, len(shape(node)) - 1)
+        return plain and len(pieces) <= 4 and (beside or is_stacking(node))

@@ -1,0 +1,56 @@
+"""Spells our ops out in ATen, for Inductor to compile as it can. This needs nothing of its lowering interface."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from fp8_inductor.internals import select_decomp_table
+from fp8_inductor.kernels import ops
+from fp8_inductor.kernels.matmul import torch_mm
+from fp8_inductor.kernels.matmul.grouped import grouped_scaled_mm
+from fp8_inductor.passes.graph.builder import fake_mode, value
+from fp8_inductor.passes.graph.nodes import first_input
+
+
+def _widened_mm(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Any, dtype: Any, _: bool) -> Tensor:
+    """bf16 holds every FP8 value exactly."""
+    product = (a.bfloat16() @ b.bfloat16().mT) * b_scale.mT * a_scale
+    return (product if bias is None else product + bias).to(dtype)
+
+
+def _widened_grouped_mm(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, ends: Tensor, _: bool) -> Tensor:
+    return torch._grouped_mm((a.float() * a_scale).bfloat16(), (b.float() * b_scale).bfloat16().mT, ends)
+
+
+_WITHOUT_FP8_MATMULS = {ops.scaled_mm: _widened_mm, grouped_scaled_mm: _widened_grouped_mm}
+
+
+def inline(node: fx.Node, function: Callable[..., Any]) -> None:
+    """Replaces a node with the ATen ops that `function` runs on its arguments."""
+    sources = node.all_input_nodes
+
+    def call(*tensors: torch.Tensor) -> Any:
+        return function(*fx.map_arg(node.args, dict(zip(sources, tensors, strict=True)).__getitem__))
+
+    with fake_mode(sources[0]):
+        traced = make_fx(call, select_decomp_table(), tracing_mode="real")(*map(value, sources)).graph
+    placeholders = dict(zip(traced.find_nodes(op="placeholder"), sources, strict=True))
+    with node.graph.inserting_before(node):
+        result: Any = node.graph.graph_copy(traced, placeholders)
+    for old in list(node.users) if isinstance(result, list | tuple) else [node]:
+        old.replace_all_uses_with(result if old is node else result[old.args[1]])
+
+
+def spell_out(graph: fx.Graph, fp8_matmuls: bool = True) -> None:
+    """With FP8 matmuls, which only a GPU has, the CPU's ops stay calls of their twins."""
+    matmuls: dict[Any, Any] = {ops.scaled_mm: torch_mm.scaled_mm} if fp8_matmuls else _WITHOUT_FP8_MATMULS
+    functions = ops.REFERENCES | matmuls
+    for node in list(graph.nodes):
+        if node.target in functions and (value(first_input(node)).is_cuda or not fp8_matmuls):
+            inline(node, functions[node.target])
+    graph.eliminate_dead_code()

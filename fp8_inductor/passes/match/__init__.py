@@ -1,0 +1,1 @@
+"""Finds linears, norms, softmax and activations. A matcher changes nothing."""

@@ -1,0 +1,145 @@
+"""Why a linear cannot run in FP8, or by default should not. Each check gives a reason, or an empty string."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import fx
+
+from fp8_inductor.kernels.reference import ALIGNMENT
+from fp8_inductor.names import MOST_EXPERTS, is_adapter_name, is_adapter_size, is_head_name, is_head_size
+from fp8_inductor.passes.graph.builder import value
+from fp8_inductor.passes.graph.inputs import Input
+from fp8_inductor.passes.graph.nodes import aten, depends_on_data, first_input, hint, origin, same, shape
+from fp8_inductor.passes.match.linears import Linear, module_name
+from fp8_inductor.passes.match.producers import producer
+from fp8_inductor.passes.match.uses import Use, find_updates, find_uses
+
+_HALF = (torch.bfloat16, torch.float16)
+_GRAD_CALL = "_autograd_grad"  # as torch.func.grad is traced
+_LAYER_CALLS = ("linear", "Linear", _GRAD_CALL)
+_MOST_EXPERTS_UNSEEN = 512  # for a router that nothing but its size gives away
+
+
+def obstacle(linear: Linear) -> str:
+    """What no option can overrule."""
+    tokens, outputs, inputs = linear.sizes
+    dtype = value(linear.node).dtype
+    if dtype not in (*_HALF, torch.float32):
+        return f"its dtype is {dtype}"
+    if depends_on_data(linear.batch) or (linear.is_batched and depends_on_data(tokens)):
+        return "the size of its batch depends on data, and may be zero"
+    if hint(tokens * outputs * inputs * linear.batch) == 0:
+        return "it is empty"
+    for name, size in (("input", inputs), ("output", outputs)):
+        if not isinstance(size, int) and not size.node.expr.is_number:
+            return f"its {name} width is dynamic, and FP8 needs a multiple of {ALIGNMENT}"
+        if int(size) % ALIGNMENT:
+            return f"its {name} width {size} is not a multiple of {ALIGNMENT}"
+    if linear.input.node is linear.weight.node:
+        return "both operands are the same tensor"
+    return ""
+
+
+def _has_weight(linear: Linear) -> bool:
+    return linear.parameter is not None or origin(linear.weight.node).op == "placeholder"
+
+
+def _called(node: fx.Node) -> str:
+    """The name of the function that the user's code called."""
+    stack = node.meta.get("source_fn_stack")
+    return getattr(stack[-1][1], "__name__", "") if stack else ""
+
+
+class Exclusions:
+    """The default exclusions of one graph. They are known by what a linear's output reaches, more than by name."""
+
+    def __init__(self, graph: fx.Graph, linears: Sequence[Linear], weights: dict[fx.Node, Input]) -> None:
+        self._weights = weights
+        lookups = graph.find_nodes(op="call_function", target=aten.embedding.default)
+        self._embeddings = {origin(first_input(node)): shape(first_input(node)) for node in lookups}
+        self._half_model = any(value(linear.node).dtype in _HALF for linear in linears) or any(
+            value(node).dtype in _HALF for node in weights if node.op == "placeholder"
+        )
+        self._uses = find_uses(graph)
+        self._updated, self._in_update = find_updates(graph)
+        self._differentiates = any(_called(linear.node) == _GRAD_CALL for linear in linears)
+        self._input_widths = {hint(linear.sizes[2]) for linear in linears}
+        self._adapters = self._find_adapters(linears)
+
+    @staticmethod
+    def _find_adapters(linears: Sequence[Linear]) -> set[fx.Node]:
+        """Pairs of linears with nothing between them, through a width far below the outer two."""
+        by_node = {linear.node: linear for linear in linears if _has_weight(linear) and not obstacle(linear)}
+        found = set()
+        for second in by_node.values():
+            first = by_node.get(origin(second.input.node))
+            is_pair = first is not None and same(first.sizes[1], second.sizes[2])
+            if first and is_pair and is_adapter_size(int(first.sizes[2]), int(first.sizes[1]), int(second.sizes[1])):
+                found |= {first.node, second.node}
+        return found
+
+    def _is_head(self, linear: Linear) -> bool:
+        _, outputs, inputs = linear.sizes
+        uses = self._uses[linear.node]
+        if is_head_name(linear.module):
+            return True
+        if Use.MATMUL in uses:
+            return False
+        # The shape must be a table's whole shape: a model may be as wide as its table of positions is long.
+        like_a_table = any(same(outputs, rows) and same(inputs, width) for rows, width in self._embeddings.values())
+        return (
+            Use.LOG_SOFTMAX in uses
+            or (Use.LOGSUMEXP in uses and not self._is_router(linear))  # A router's z-loss has one too.
+            or origin(linear.weight.node) in self._embeddings
+            or (like_a_table and not same(outputs, inputs))
+            or is_head_size(int(outputs), int(inputs))
+        )
+
+    def _is_router(self, linear: Linear) -> bool:
+        uses, is_narrow = self._uses[linear.node], int(linear.sizes[1]) <= MOST_EXPERTS
+        ranked = Use.PART_RANKED in uses or (is_narrow and Use.RANKED in uses)
+        return (is_narrow and Use.TOP_K in uses) or (ranked and not self._is_search(linear))
+
+    def _may_be_router(self, linear: Linear) -> bool:
+        """Whether a graph break hides the use of a narrow output, of a width that no linear here takes in."""
+        outputs, inputs = int(linear.sizes[1]), int(linear.sizes[2])
+        is_narrow = outputs < inputs and outputs <= _MOST_EXPERTS_UNSEEN and outputs not in self._input_widths
+        is_hidden = linear.parameter is not None and linear.parameter.before_break
+        return is_narrow and is_hidden and Use.ROWS_RETURNED in self._uses[linear.node]
+
+    def _is_search(self, linear: Linear) -> bool:
+        uses = self._uses[linear.node]
+        return Use.INDICES in uses and not uses & (Use.MULTIPLIED | Use.RETURNED)
+
+    def _is_optimizer_step(self, linear: Linear) -> bool:
+        """Whether a product goes into the update of an input, and nothing shows it to be a model's layer."""
+        source = origin(linear.weight.node)
+        is_layer = _called(linear.node) in _LAYER_CALLS or module_name(linear.node) or len(linear.matmuls) > 1
+        # A weight that is updated here is a model's only if its gradient is taken here too, as by torch.func.grad.
+        is_trained = (
+            self._differentiates if source in self._updated else linear.parameter and linear.parameter.trainable
+        )
+        return linear.node in self._in_update and _has_weight(linear) and not (is_layer or is_trained)
+
+    def reason(self, linear: Linear) -> str:
+        if linear.input.node in self._weights and linear.weight.node in self._weights:
+            return "both operands are parameters"
+        if not _has_weight(linear) and producer(linear.input.node) != "softmax":
+            return "neither operand is a weight"
+        if self._is_head(linear):
+            return "output head over a vocabulary"
+        if self._is_router(linear):
+            return "expert router: its output reaches a top-k"
+        if is_adapter_name(linear.module) or linear.node in self._adapters:
+            return "low-rank adapter"
+        if self._half_model and value(linear.node).dtype == torch.float32:
+            return "fp32 layer inside a half-precision model"
+        if self._is_search(linear):
+            return "its output only decides a choice, such as an argmin"
+        if self._may_be_router(linear):
+            return "perhaps an expert router: a graph break hides what its narrow output decides"
+        if self._is_optimizer_step(linear):
+            return "optimizer step: it is no layer, and its result updates an input"
+        return ""

@@ -1,0 +1,1 @@
+"""One file for each conversion, and the casts that they share."""

@@ -1,1 +1,0 @@
-"""Tools that run the backend's passes to answer a question, in place of compiling."""
