@@ -23,8 +23,9 @@ from torch import Tensor, fx, nn
 import fp8_inductor
 from bench import results
 from fp8_inductor.kernels import ops, reference
+from fp8_inductor.kernels.formats import E4M3
 from fp8_inductor.passes.graph.builder import RULE
-from fp8_inductor.passes.match.linears import module_name
+from fp8_inductor.passes.graph.source import module_name
 from tests.support.running import Run, graphs_run_by
 from tests.support.yardstick import Yardstick, error, rounded
 
@@ -56,7 +57,7 @@ def decibels(x: Tensor, approximation: Tensor) -> float:
 
 
 def _loss(x: Tensor, scale: Tensor) -> float:
-    return round(decibels(x, rounded(x, -1)) - decibels(x, reference.cast(x, scale, reference.E4M3).float() * scale), 3)
+    return round(decibels(x, rounded(x, -1)) - decibels(x, reference.cast(x, scale, E4M3).float() * scale), 3)
 
 
 class _Scores:

@@ -20,6 +20,7 @@ from torch import Tensor
 from bench import pool
 from bench.results import Row
 from fp8_inductor.kernels import ops, reference
+from fp8_inductor.kernels.formats import E4M3
 
 aten = torch.ops.aten
 ROWS = (128, 2560, 4096, 8192, 16384)
@@ -52,13 +53,13 @@ KERNELS: dict[str, Callable[..., Any]] = {
 
 
 def with_cast(kernel: str, using: Any) -> Callable[..., list[Tensor]]:
-    """`using` is the ops that the backend inserts, or their twins."""
+    """`using` is the ops that the backend inserts, or their reference."""
     function = KERNELS[kernel]
 
     def call(*inputs: Tensor) -> list[Tensor]:
         result, *sums = function(*inputs)
-        scale = using.scale_for(result.float().abs().amax(-1, keepdim=True), reference.E4M3, True)
-        return [using.cast(result, scale, reference.E4M3), scale, *(each for each in sums if each is not None)]
+        scale = using.scale_for(result.float().abs().amax(-1, keepdim=True), E4M3, True)
+        return [using.cast(result, scale, E4M3), scale, *(each for each in sums if each is not None)]
 
     # Code of its own, or each call would first try the guards of every other case.
     return types.FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)
@@ -107,8 +108,8 @@ def check(name: str, got: list[Tensor], want: list[Tensor]) -> None:
 
 def prepare(kernel: str, rows: int, width: int) -> Callable[[], list[Row]]:
     contenders = {
-        "eager": with_cast(kernel, twins),
-        "inductor": torch.compile(with_cast(kernel, twins), dynamic=False, fullgraph=True),
+        "eager": with_cast(kernel, reference),
+        "inductor": torch.compile(with_cast(kernel, reference), dynamic=False, fullgraph=True),
         "fp8": torch.compile(with_cast(kernel, ops), backend="fp8", dynamic=False, fullgraph=True),
     }
     inputs = make_inputs(rows, width)

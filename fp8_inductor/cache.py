@@ -20,7 +20,7 @@ from fp8_inductor.kernels.cards.targets import detect
 from fp8_inductor.options import Options
 from fp8_inductor.passes.graph.inputs import Input
 from fp8_inductor.passes.graph.nodes import hint
-from fp8_inductor.passes.match.linears import module_name
+from fp8_inductor.passes.graph.source import module_name
 from fp8_inductor.reporting.records import GraphRecord
 
 

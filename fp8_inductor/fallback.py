@@ -16,15 +16,9 @@ import torch
 from torch import fx
 
 from fp8_inductor import cache
-from fp8_inductor.internals import (
-    RestartAnalysis,
-    SkipFrame,
-    compile_fx,
-    compile_fx_inner,
-    functorch_config,
-    inductor_config,
-)
+from fp8_inductor.internals import RestartAnalysis, SkipFrame, compile_fx, compile_fx_inner, inductor_config
 from fp8_inductor.options import Options
+from fp8_inductor.passes.hooks import autograd_settings
 from fp8_inductor.passes.lower.portable import spell_out
 from fp8_inductor.passes.pipeline import Pipeline
 from fp8_inductor.reporting.records import GraphRecord, cause_of
@@ -67,7 +61,7 @@ class Compilation:
                     raise
                 log.debug("Compiling the FP8 graph failed", exc_info=True)
                 cause = cause or cause_of(error)
-            if not pipeline.ran:
+            if not pipeline.driver.ran:
                 break
         # A model that no backend can compile raises here, as it would without us.
         compiled = compile_plainly(module, example_inputs, self._inductor)
@@ -93,11 +87,11 @@ class Compilation:
                 self._announce(record)
             return compiled
 
-        with functorch_config.patch(pipeline.autograd_settings()):
-            patches = {**self._inductor, **pipeline.hooks(key, self._inductor)}
+        with autograd_settings(observed=bool(pipeline.driver.observers)):
+            patches = pipeline.hooks(key, self._inductor)
             compiled = compile_fx(module, example_inputs, inner_compile=compile_half, config_patches=patches)
-        if pipeline.ran:
-            pipeline.finish()
+        if pipeline.driver.ran:
+            pipeline.driver.finish()
             cache.save(key, record)
         elif (stored := cache.load(key)) is not None:
             record = stored

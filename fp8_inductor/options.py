@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 
 from fp8_inductor.internals import inductor_config, list_mode_options
 from fp8_inductor.kernels.cards.targets import TARGETS
-from fp8_inductor.kernels.cards.tuning import read_table
+from fp8_inductor.kernels.cards.tuning import may_time, read_table
+from fp8_inductor.kernels.matmul.table import Picker
 
 ROLES = ("forward", "dgrad", "wgrad")
 OPERANDS = ("input", "weight", "grad_output")
@@ -38,6 +39,11 @@ class Options:
     recompute: bool = True
     tuning_table: str | None = None
     debug: bool | str | None = field(default=None, repr=False)  # no part of a cache key; None asks the environment
+
+    def picker(self) -> Picker:
+        """Under Inductor's config as it is now."""
+        wanted = inductor_config.max_autotune or inductor_config.max_autotune_gemm or len(self.swizzle) > 1
+        return Picker(self.gemm_backend, self.swizzle, self.tuning_table, self.kernels == "auto", wanted and may_time())
 
     @property
     def patterns(self) -> list[tuple[str, str]]:

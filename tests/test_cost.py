@@ -8,7 +8,8 @@ import torch
 import fp8_inductor
 from bench.workloads import WORKLOADS
 from fp8_inductor.kernels.cards.targets import TARGETS
-from fp8_inductor.kernels.cards.tuning import HOPPER_TABLE, Entry, Picker, Tile, read_table, write_table
+from fp8_inductor.kernels.cards.tuning import HOPPER_TABLE, Entry, Tile, read_table, write_table
+from fp8_inductor.kernels.matmul.table import LIBRARY, Picker, Problem
 from tests.support.programs import Lambda
 
 H200 = TARGETS["h200"]
@@ -71,11 +72,11 @@ def test_a_users_table_comes_before_the_shipped_one(tmp_path):
     shape, tile = (8192, 4096, 4096), Tile(64, 128, 128, 4, 4, swizzle=2)
     write_table(tmp_path / "table.json", "a card", [Entry(shape, tile, library=False)])
     picker = Picker(table=str(tmp_path / "table.json"))
-    assert Picker().pick(shape, H200, fast=True, batched=False) is None
-    assert picker.pick((8000, 4096, 4096), H200, fast=True, batched=False) == tile
-    assert picker.pick(shape, H200, fast=False, batched=False) is None  # only the library promotes at speed
-    assert not picker.pick((1, 4096, 4096), H200, fast=True, batched=False).tma
-    assert picker.pick(shape, TARGETS["l40s"], fast=True, batched=False) is None
+    assert Picker().alone(Problem(shape), H200).kernel == LIBRARY
+    assert picker.alone(Problem((8000, 4096, 4096)), H200).tile == tile
+    assert picker.alone(Problem(shape, fast=False), H200).kernel == LIBRARY  # only it promotes at speed
+    assert not picker.streaming(Problem((1, 4096, 4096)), H200).tile.tma
+    assert picker.alone(Problem(shape), TARGETS["l40s"]).kernel == LIBRARY
 
 
 def test_a_table_of_version_1_opens(tmp_path):

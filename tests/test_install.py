@@ -20,7 +20,7 @@ with torch.no_grad():
     got, want = torch.compile(model, backend="fp8", options={"fp8.strict": True})(x), model(x)
 assert 0.02 < (got - want).norm() / want.norm() < 0.05
 import fp8_inductor
-from fp8_inductor.kernels.tuning import HOPPER_TABLE, read_table
+from fp8_inductor.kernels.cards.tuning import HOPPER_TABLE, read_table
 assert fp8_inductor.__file__.startswith(sys.prefix) and read_table(HOPPER_TABLE)
 print(fp8_inductor.report())
 """

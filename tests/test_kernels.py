@@ -5,11 +5,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fp8_inductor.kernels.cards.tuning import Picker
 from fp8_inductor.kernels.cast import rowwise
 from fp8_inductor.kernels.codegen.functions import name_of
 from fp8_inductor.kernels.codegen.program import Output, Program, Source, Value, apply
 from fp8_inductor.kernels.launch.eager import EagerLauncher
+from fp8_inductor.kernels.matmul.table import Picker
 from tests.support.interpreter import InterpreterLauncher
 from tests.support.lockstep import TOLERANCE, through_kernels
 from tests.support.programs import PROGRAMS, Case
@@ -52,7 +52,7 @@ def test_the_twins_spelt_out_for_inductor_match():
     model, inputs = PROGRAMS["gelu_block"].build()
     with through_reference():
         want = PROGRAMS["gelu_block"].run(model, inputs)
-    with through_kernels(own_kernels=False) as graphs:
+    with through_kernels(picker=Picker(own_kernels=False)) as graphs:
         got = PROGRAMS["gelu_block"].run(model, inputs)
     assert not graphs.sources
     assert all(torch.equal(a, b) for a, b in zip(got, want, strict=True))

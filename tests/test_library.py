@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from fp8_inductor.kernels import reference
+from fp8_inductor.kernels.formats import E4M3, E5M2
 from fp8_inductor.kernels.matmul import torch_mm
 from tests.support.cases import assert_all_fp8, assert_within_limits, in_fp64
 from tests.support.portable import without_our_lowering
@@ -36,7 +37,7 @@ def as_cutlass_does(a, b, scale_a, scale_b, bias=None, _=None, out_dtype=None, u
     else:
         assert (scale_a.shape, scale_b.shape) == ((a.size(0), 1), (1, b.size(1)))
         assert scale_a.is_contiguous() and scale_b.is_contiguous() and scale_b.stride(1) == 1
-        assert b.dtype == reference.E4M3 and out_dtype != torch.float32
+        assert b.dtype == E4M3 and out_dtype != torch.float32
         result = result.to(torch.bfloat16 if bias is None else out_dtype).view(out_dtype)
     return result if out is None else out.copy_(result)
 
@@ -49,11 +50,11 @@ def operand(batch, rows, dtype, rowwise):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("batch", [(), (9,)], ids=str)
 def test_every_matmul_becomes_calls_that_both_paths_take(batch, dtype):
-    shapes = [(21, 32, reference.E4M3), (48, 17, reference.E4M3), (48, 32, reference.E5M2)]
+    shapes = [(21, 32, E4M3), (48, 17, E4M3), (48, 32, E5M2)]
     for (m, n, second), by_row, by_column, biased in itertools.product(shapes, *[(False, True)] * 3):
         bias = torch.randn(n, dtype=dtype) if biased else None
         arguments = (
-            *operand(batch, m, reference.E4M3, by_row),
+            *operand(batch, m, E4M3, by_row),
             *operand(batch, n, second, by_column),
             bias,
             dtype,
@@ -68,8 +69,8 @@ def test_every_matmul_becomes_calls_that_both_paths_take(batch, dtype):
 
 def test_bf16_takes_one_call_and_nothing_more():
     arguments = (
-        *operand((), 21, reference.E4M3, True),
-        *operand((), 32, reference.E4M3, True),
+        *operand((), 21, E4M3, True),
+        *operand((), 32, E4M3, True),
         None,
         torch.bfloat16,
         True,
@@ -81,8 +82,8 @@ def test_bf16_takes_one_call_and_nothing_more():
 
 def test_torchs_own_op_takes_the_calls_of_a_batch():
     arguments = (
-        *operand((3,), 21, reference.E4M3, False),
-        *operand((3,), 32, reference.E4M3, False),
+        *operand((3,), 21, E4M3, False),
+        *operand((3,), 32, E4M3, False),
         None,
         torch.float32,
         False,
@@ -91,7 +92,7 @@ def test_torchs_own_op_takes_the_calls_of_a_batch():
 
 
 def test_a_rehearsal_finds_a_wrong_result_and_a_refusal():
-    rehearse = functools.partial(torch_mm.rehearse.__wrapped__, torch.device("cpu"), reference.E5M2, reference.E4M3)
+    rehearse = functools.partial(torch_mm.rehearse.__wrapped__, torch.device("cpu"), E5M2, E4M3)
     with mock.patch.object(torch, "_scaled_mm", as_cutlass_does):
         rehearse(True, True, torch.float16, True)
         rehearse(False, False, torch.float32, True)

@@ -11,10 +11,11 @@ from torch._dynamo.exc import BackendCompilerFailed
 from torch._inductor import config as inductor_config
 
 import fp8_inductor
-from fp8_inductor.kernels import ops, reference
+from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.cards import tuning
+from fp8_inductor.kernels.formats import E4M3, E5M2
 from fp8_inductor.options import Options, parse
-from fp8_inductor.passes.pipeline import Pipeline
+from fp8_inductor.passes.rewrite.roles import Rewriter
 from tests.support import cases
 from tests.support.cases import TOKENS, assert_all_fp8, fp8, in_fp64, matmuls, reasons
 from tests.support.programs import tokens
@@ -30,7 +31,7 @@ def calls():
     class Recorder(Run):
         def call_function(self, target, args, kwargs):
             if target is ops.scaled_mm:
-                seen.append(dict(zip(("a", "a_scale", "b", "b_scale", "bias", "dtype", "fast"), args, strict=True)))
+                seen.append(ops.ScaledMatmul(*args)._asdict())
             return super().call_function(target, args, kwargs)
 
     with graphs_run_by(lambda module, graphs: Recorder(module, graphs.ran).run):
@@ -69,12 +70,10 @@ def test_by_default_only_bytes_that_serve_a_weight_gradient_get_powers_of_2(call
     assert (is_pow2(calls[0]["a_scale"]), is_pow2(calls[0]["b_scale"])) == (trainable, False)
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype", "expected"), [("e4m3", reference.E4M3, 0.037), ("e5m2", reference.E5M2, 0.059)]
-)
+@pytest.mark.parametrize(("name", "dtype", "expected"), [("e4m3", E4M3, 0.037), ("e5m2", E5M2, 0.059)])
 def test_grad_dtype(calls, name, dtype, expected):
     errors = train(grad_dtype=name)
-    assert [{call["a"].dtype, call["b"].dtype} for call in calls] == [{reference.E4M3}, *[{reference.E4M3, dtype}] * 2]
+    assert [{call["a"].dtype, call["b"].dtype} for call in calls] == [{E4M3}, *[{E4M3, dtype}] * 2]
     assert errors[:3] == pytest.approx([0.037, expected, expected], rel=0.1)
     assert cases.operand("fc", "grad_output")["format"] == name
 
@@ -142,7 +141,7 @@ def test_force_and_include_overrule_the_cost_rule(calls, options, converted):
 
 
 def break_passes(monkeypatch):
-    monkeypatch.setattr(Pipeline, "apply", lambda *_: 1 / 0)
+    monkeypatch.setattr(Rewriter, "run", lambda *_: 1 / 0)
 
 
 def break_lowering(monkeypatch):
@@ -198,7 +197,7 @@ def test_recompute_keeps_less_and_changes_no_bit(graphs):
         saved = []
         with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda t: t):
             results = step(fp8(model, recompute=recompute), model, x)
-        return results, sum(tensor.numel() for tensor in saved if tensor.dtype == reference.E4M3)
+        return results, sum(tensor.numel() for tensor in saved if tensor.dtype == E4M3)
 
     (lean, few), (full, many) = run(True), run(False)
     assert many - few == TOKENS * cases.LONG

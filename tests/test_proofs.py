@@ -10,6 +10,7 @@ from torch import nn
 
 import fp8_inductor
 from fp8_inductor.kernels import ops, reference
+from fp8_inductor.kernels.formats import E4M3
 from tests.support import cases
 from tests.support.cases import LONG, TOKENS, assert_all_fp8, fp8, operand
 from tests.support.programs import Lambda, tokens
@@ -120,9 +121,7 @@ def test_the_guard_keeps_a_proven_scale_only_within_its_budget():
 def test_the_guards_whole_budget_costs_under_half_a_decibel():
     x = F.gelu(torch.randn(256, 4096)) * torch.randn(256, 4096)
     scale = reference.quantize_rows(x, pow2=True)[1]
-    errors = [
-        error(reference.cast(x, s, reference.E4M3).float() * s, x) for s in (scale, scale * reference.SLACK_BUDGET)
-    ]
+    errors = [error(reference.cast(x, s, E4M3).float() * s, x) for s in (scale, scale * reference.SLACK_BUDGET)]
     assert 0 <= 20 * math.log10(errors[1] / errors[0]) < 0.5
 
 

@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fp8_inductor
 from fp8_inductor.kernels import reference
+from fp8_inductor.kernels.formats import E4M3
 from fp8_inductor.kernels.launch.eager import EagerLauncher
 from fp8_inductor.kernels.matmul import summed
 from tests.support.interpreter import InterpreterLauncher
@@ -175,14 +176,14 @@ def test_a_sum_keeps_each_terms_own_scales(name, where):
     for depth, (gradient, weight) in zip((144, 48, 272), SIZES[name], strict=False):
         g, w = gradient * torch.randn(150, depth, device=where), weight * torch.randn(80, depth, device=where)
         g[7] = 0
-        scale = reference.scale_for(w.abs().amax().view(1, 1), reference.E4M3, False)
-        terms.append([*reference.quantize_rows(g, pow2=True), reference.cast(w, scale, reference.E4M3), scale])
+        scale = reference.scale_for(w.abs().amax().view(1, 1), E4M3, False)
+        terms.append([*reference.quantize_rows(g, pow2=True), reference.cast(w, scale, E4M3), scale])
     terms[0][1][3] = float("nan")
     host = InterpreterLauncher({}, []) if where == "cpu" else EagerLauncher(torch.device("cuda", 0))
-    (got,) = summed.run([tensor for term in terms for tensor in term], host, torch.float32)
+    (got,) = summed.run([tensor for term in terms for tensor in term], host, torch.float32, ["row"] * len(terms))
     if where == "cuda":
         host()
-    want = sum(reference.scaled_mm(*term, None, torch.float32, True) for term in terms)
+    want = sum(reference.scaled_mm(*term, None, torch.float32, True, "row", "tensor") for term in terms)
     finite = torch.arange(150, device=where) != 3
     assert got[3].isnan().all() and not got[7].any()
     assert error(got[finite], want[finite]) < 2e-3

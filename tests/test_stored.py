@@ -10,7 +10,8 @@ import pytest
 import torch
 from torch import nn
 
-from fp8_inductor.stored import StoredWeight, quantize_weights
+from fp8_inductor.stored import quantize_weights
+from fp8_inductor.weights.layer import StoredWeight
 
 KEYS = ("weight_fp8", "weight_scale", "weight_format")
 

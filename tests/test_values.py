@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from fp8_inductor.kernels import reference
+from fp8_inductor.kernels.formats import E4M3, E5M2
 from tests.support import cases
 from tests.support.cases import TOKENS, assert_all_fp8, assert_within_limits, each, fp8, in_fp64, row_errors
 from tests.support.lockstep import through_kernels
@@ -213,7 +214,7 @@ def rows_at_the_edge(dtype):
     return x, powers[:, None]
 
 
-@pytest.mark.parametrize("dtype", [reference.E4M3, reference.E5M2])
+@pytest.mark.parametrize("dtype", [E4M3, E5M2])
 def test_the_twin_takes_the_smallest_power_of_2_that_fits(dtype):
     x, scales = rows_at_the_edge(dtype)
     assert torch.equal(reference.quantize_rows(x, dtype, pow2=True)[1], scales)
@@ -224,11 +225,11 @@ def test_the_twin_takes_the_smallest_power_of_2_that_fits(dtype):
 def test_kernels_and_twins_agree_at_the_edge_of_a_scale(device, pow2):
     """Through an identity weight, the output and the input's gradient are the FP8 values times their scales."""
     model = Lambda(lambda m, x: nn.functional.linear(x, m.weight), weight=torch.eye(64))
-    x, grad = rows_at_the_edge(reference.E4M3)[0], rows_at_the_edge(reference.E5M2)[0]
+    x, grad = rows_at_the_edge(E4M3)[0], rows_at_the_edge(E5M2)[0]
     with through_kernels() if device == "cpu" else contextlib.nullcontext():
         got = step(fp8(model, pow2_scales=pow2, grad_dtype="e5m2"), model, x.requires_grad_(), grad=grad)
     assert_all_fp8(3)
-    for ours, source, dtype in zip(got, (x.detach(), grad), (reference.E4M3, reference.E5M2), strict=False):
+    for ours, source, dtype in zip(got, (x.detach(), grad), (E4M3, E5M2), strict=False):
         data, scale = reference.quantize_rows(source, dtype, pow2)
         want = data.float() * scale
         torch.testing.assert_close(ours, want, rtol=0 if pow2 else 1e-6, atol=0)

@@ -13,10 +13,11 @@ from fp8_inductor.inspect.diff.snapshot import CODE
 from fp8_inductor.inspect.diff.watch import Watcher
 from fp8_inductor.kernels.cards.targets import TARGETS, Target
 from fp8_inductor.kernels.codegen.program import Choice, Extent, Layout
+from fp8_inductor.options import Options
 from fp8_inductor.passes.graph.builder import value
 from fp8_inductor.passes.lower.fuse import fuse
 from fp8_inductor.passes.lower.translate import extent
-from fp8_inductor.passes.plan.planner import target_for
+from fp8_inductor.passes.plan.devices import target_for
 
 
 @dataclass(frozen=True)
@@ -56,21 +57,21 @@ def _layout(tensor: torch.Tensor) -> Layout:
 
 
 def fuse_and_watch(
-    watcher: Watcher, module: fx.GraphModule, _: Sequence[Any], is_backward: bool = False, **__: Any
+    watcher: Watcher, options: Options, module: fx.GraphModule, _: Sequence[Any], is_backward: bool = False, **__: Any
 ) -> Callable[..., Any]:
     """Stands in for Inductor's compile of a forward or backward graph."""
-    options, graph = watcher.options, module.graph
+    graph = module.graph
 
     def card(device: torch.device) -> Target:
         return target_for(device, options) or TARGETS["h100"]
 
     with watcher.watching("fuse", graph, "backward" if is_backward else "forward"):
-        fuse(graph, card, watcher.picker, own_kernels=options.kernels == "auto")
+        fuse(graph, card, options.picker())
         for node in graph.nodes:
             if hasattr(node.target, "kernel"):
-                scribe = _SourceRecorder(card(value(node)[0].device))
-                node.target.kernel([_layout(value(source)) for source in node.args], scribe)
-                node.meta[CODE] = scribe.sources
+                recorder = _SourceRecorder(card(value(node)[0].device))
+                node.target.kernel([_layout(value(source)) for source in node.args], recorder)
+                node.meta[CODE] = recorder.sources
 
     def never_run(args: list[Any]) -> Any:
         raise AssertionError("only the text of this graph's kernels was asked for")

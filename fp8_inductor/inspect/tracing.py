@@ -14,7 +14,6 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fp8_inductor.backend import check_devices
 from fp8_inductor.inspect import kernel_text
 from fp8_inductor.inspect.diff.watch import History, Watcher
 from fp8_inductor.inspect.replica import Call, shared, unnoticed
@@ -27,10 +26,13 @@ from fp8_inductor.internals import (
     functorch_config,
 )
 from fp8_inductor.options import Options, parse
-from fp8_inductor.passes.graph.inputs import describe_inputs
+from fp8_inductor.passes.graph.inputs import describe_inputs, is_subgraph
 from fp8_inductor.passes.graph.nodes import aten
-from fp8_inductor.passes.pipeline import Hook, Pipeline, is_subgraph
-from fp8_inductor.reporting.records import GraphRecord, is_users
+from fp8_inductor.passes.graph.source import is_users
+from fp8_inductor.passes.hooks import Hook, autograd_settings
+from fp8_inductor.passes.pipeline import Pipeline
+from fp8_inductor.passes.plan.devices import check_devices
+from fp8_inductor.reporting.records import GraphRecord
 
 _NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, UnsupportedOperatorException)
 _UNFIT_FOR_FAKES = ("FakeTensor", "fake tensor", "tensor subclasses", "meta tensor")
@@ -46,17 +48,10 @@ class Trace:
 
     options: Options
     inductor: dict[str, Any]
-    pipelines: list[Pipeline] = field(default_factory=list)
+    records: list[GraphRecord] = field(default_factory=list)
+    histories: list[History] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     complete: bool = True
-
-    @property
-    def records(self) -> list[GraphRecord]:
-        return [pipeline.record for pipeline in self.pipelines]
-
-    @property
-    def histories(self) -> list[History]:
-        return [pipeline.history for pipeline in self.pipelines if isinstance(pipeline, Watcher)]
 
     def compile(
         self,
@@ -66,22 +61,20 @@ class Trace:
         inner_compile: Callable[..., Any] | None = None,
     ) -> Any:
         """Runs the backend's hooks, and then `inner_compile` in place of Inductor's code generation, if anything."""
-        hooks = pipeline.hooks("", self.inductor)
+        hooks, pipeline.driver.only_plans = pipeline.hooks("", self.inductor), True
         if inner_compile is None:
             hooks["joint_custom_post_pass"] = Hook(_stop, "", hooks["joint_custom_post_pass"])
         check_devices(module, pipeline.record)
         pipeline.record.notices.clear()  # They are about running the compiled graph.
         compiled: Any = None
-        at_once = {"enable_autograd_cache": False, "force_non_lazy_backward_lowering": True}
-        uncached = functorch_config.patch(pipeline.autograd_settings() | at_once)
-        with uncached, contextlib.suppress(_Planned):
-            patches = {**self.inductor, **hooks}
-            compiled = compile_fx(module, example_inputs, inner_compile=inner_compile or _never, config_patches=patches)
-        pipeline.finish()
+        at_once = functorch_config.patch(force_non_lazy_backward_lowering=True)
+        with autograd_settings(observed=True), at_once, contextlib.suppress(_Planned):
+            compiled = compile_fx(module, example_inputs, inner_compile=inner_compile or _never, config_patches=hooks)
+        pipeline.driver.finish()
         if pipeline.record.faults and self.options.strict:
             raise RuntimeError(f"{pipeline.record.faults[0]} (This is an error because fp8.strict is set.)")
         self._note_break(module)
-        self.pipelines.append(pipeline)
+        self.records.append(pipeline.record)
         return compiled
 
     def _note_break(self, module: fx.GraphModule) -> None:
@@ -89,7 +82,7 @@ class Trace:
         if ending is not None and ending.graph_break:
             cause = ending.reason.strip().partition("\n")[0].rstrip(".")
             cause = "Dynamo cannot trace a call there" if cause == "step_unsupported" else cause
-            self.notes.append(f"Graph {len(self.pipelines)} ends in a graph break{_place(ending.user_stack)}: {cause}.")
+            self.notes.append(f"Graph {len(self.records)} ends in a graph break{_place(ending.user_stack)}: {cause}.")
 
 
 def _stop(graph: fx.Graph) -> None:
@@ -139,13 +132,16 @@ def _attention_as_on_a_gpu(
 
 def _run(call: Call, trace: Trace, train: bool, depth: str, mode: FakeTensorMode | None) -> None:
     def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        pipeline: Any = (Pipeline if depth == "plan" else Watcher)(trace.options, describe_inputs(module))
-        fuser = functools.partial(kernel_text.fuse_and_watch, pipeline) if depth == "kernels" else None
+        inputs = describe_inputs(module)
+        watcher = Watcher(inputs)
+        pipeline = Pipeline(trace.options, inputs, [] if depth == "plan" else [watcher])
+        fuser = functools.partial(kernel_text.fuse_and_watch, watcher, trace.options) if depth == "kernels" else None
         if mode and trace.options.target != "auto":
             for node in module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
                 node.target = _attention_as_on_a_gpu
             module.recompile()
         trace.compile(pipeline, module, example_inputs, fuser)
+        trace.histories.append(History(pipeline.record, watcher.stages))
 
         def unconverted(*args: Any) -> Any:
             with mode or contextlib.nullcontext():

@@ -1,30 +1,48 @@
 """The ops that the rewrite inserts, as `torch.ops.fp8_inductor`.
 
-Each runs its twin when called. In a GPU graph the fuse pass replaces them with Triton kernels.
+Each runs its reference when called. In a GPU graph the lowering replaces them with kernels.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
 from fp8_inductor.kernels import reference
+from fp8_inductor.kernels.formats import Block
 
-_library = torch.library.Library("fp8_inductor", "DEF")
-REFERENCES: dict[Any, Callable[..., Any]] = {}
+library = torch.library.Library("fp8_inductor", "DEF")
+REFERENCES: dict[Any, Callable[..., Any]] = {}  # of the ops that can be spelt out in ATen
 
 
-def _define(twin: Callable[..., Any], signature: str, fake: Callable[..., Any] | None = None) -> Any:
-    name = twin.__name__
-    _library.define(name + signature)
-    _library.impl(name, twin, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"fp8_inductor::{name}", fake or twin, lib=_library)
+class ScaledMatmul(NamedTuple):
+    """The arguments of `scaled_mm`, whether as tensors, as nodes or as Inductor's buffers."""
+
+    a: Any
+    a_scale: Any
+    b: Any
+    b_scale: Any
+    bias: Any
+    dtype: torch.dtype
+    fast: bool
+    a_block: Block = "row"
+    b_block: Block = "row"
+
+
+def define(
+    function: Callable[..., Any], signature: str, fake: Callable[..., Any] | None = None, opaque: bool = False
+) -> Any:
+    """An `opaque` op stays one call in compiled code, and takes its tensors in any layout."""
+    name = function.__name__
+    library.define(name + signature, tags=[torch.Tag.flexible_layout] * opaque)
+    library.impl(name, function, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fp8_inductor::{name}", fake or function, lib=library)
     op = getattr(torch.ops.fp8_inductor, name).default
-    REFERENCES[op] = twin
+    REFERENCES.update({} if opaque else {op: function})
     return op
 
 
@@ -46,28 +64,32 @@ def _fake_align(input_scale: torch.Tensor, grad_scales: list[torch.Tensor]) -> l
     return [input_scale.new_empty(shape) for shape in shapes * (1 + len(grad_scales))]
 
 
-def _fake_scaled_mm(a: torch.Tensor, a_scale: Any, b: torch.Tensor, b_scale: Any, bias: Any, dtype: Any, _: Any) -> Any:
+def fake_scaled_mm(a: torch.Tensor, a_scale: Any, b: torch.Tensor, b_scale: Any, bias: Any, dtype: Any, *_: Any) -> Any:
     return a.new_empty((*a.shape[:-1], b.size(-2)), dtype=dtype)
 
 
-scale_for = _define(reference.scale_for, "(Tensor bound, ScalarType dtype, bool pow2) -> Tensor", _fake_scale_for)
-guard = _define(reference.guard, "(Tensor proven, Tensor measured) -> Tensor")
-common_scale = _define(reference.common_scale, "(Tensor scales, int length) -> Tensor")
-cast = _define(reference.cast, "(Tensor x, Tensor scale, ScalarType dtype) -> Tensor", _fake_cast)
-rescale = _define(reference.rescale, "(Tensor q, Tensor factor) -> Tensor", lambda q, factor: q.new_empty(q.shape))
-transpose = _define(reference.transpose, "(Tensor q) -> Tensor", _fake_transpose)
-align = _define(reference.align, "(Tensor input_scale, Tensor[] grad_scales) -> Tensor[]", _fake_align)
-scaled_mm = _define(
-    reference.scaled_mm,
-    "(Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, Tensor? bias, ScalarType dtype, bool fast) -> Tensor",
-    _fake_scaled_mm,
-)
-dequantize = _define(reference.dequantize, "(Tensor data, Tensor scale, ScalarType dtype) -> Tensor", _fake_cast)
-
-
-def matmul_flops(a: torch.Size, _: torch.Size, b: torch.Size, *__: Any, **___: Any) -> int:
+def _matmul_flops(a: torch.Size, _: torch.Size, b: torch.Size, *__: Any, **___: Any) -> int:
     """Under a memory budget, the partitioner weighs by this what to compute again."""
     return 2 * math.prod(a) * b[-2]
 
 
-register_flop_formula(torch.ops.fp8_inductor.scaled_mm)(matmul_flops)
+_OPERANDS, _BLOCKS = "Tensor a, Tensor a_scale, Tensor b, Tensor b_scale", "str a_block, str b_block"
+MATMUL_SIGNATURE = f"({_OPERANDS}, Tensor? bias, ScalarType dtype, bool fast, {_BLOCKS}) -> Tensor"
+
+scale_for = define(reference.scale_for, "(Tensor bound, ScalarType dtype, bool pow2) -> Tensor", _fake_scale_for)
+guard = define(reference.guard, "(Tensor proven, Tensor measured) -> Tensor")
+common_scale = define(reference.common_scale, "(Tensor scales, int length) -> Tensor")
+cast = define(reference.cast, "(Tensor x, Tensor scale, ScalarType dtype) -> Tensor", _fake_cast)
+rescale = define(reference.rescale, "(Tensor q, Tensor factor) -> Tensor", lambda q, factor: q.new_empty(q.shape))
+transpose = define(reference.transpose, "(Tensor q) -> Tensor", _fake_transpose)
+align = define(reference.align, "(Tensor input_scale, Tensor[] grad_scales) -> Tensor[]", _fake_align)
+scaled_mm = define(reference.scaled_mm, MATMUL_SIGNATURE, fake_scaled_mm)
+add_products = define(reference.add_products, "(Tensor[] products) -> Tensor")
+grouped_scaled_mm = define(
+    reference.grouped_scaled_mm,
+    f"({_OPERANDS}, Tensor ends, bool fast, {_BLOCKS}) -> Tensor",
+    lambda *args: fake_scaled_mm(*args[:5], torch.bfloat16),
+    opaque=True,
+)
+dequantize = define(reference.dequantize, "(Tensor data, Tensor scale, ScalarType dtype) -> Tensor", _fake_cast)
+register_flop_formula([scaled_mm.overloadpacket, grouped_scaled_mm.overloadpacket])(_matmul_flops)

@@ -11,11 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-E4M3 = torch.float8_e4m3fn
-E5M2 = torch.float8_e5m2
+from fp8_inductor.kernels.formats import ALIGNMENT, E4M3, E5M2, Block, scale_shape
 
-# FP8 matmuls need their inner size, and so every row's length in bytes, to be a multiple of this.
-ALIGNMENT = 16
 # The scale of a row of zeros: the smallest normal fp32, whose reciprocal is still finite.
 SMALLEST_SCALE = 2.0**-126
 # How far a proven scale may exceed the measured one. docs/proofs.md has what that costs in accuracy.
@@ -88,12 +85,22 @@ def align(input_scale: Tensor, grad_scales: Sequence[Tensor]) -> list[Tensor]:
 
 
 def scaled_mm(
-    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Tensor | None, dtype: torch.dtype, fast: bool
+    a: Tensor,
+    a_scale: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    fast: bool,
+    a_block: Block = "row",
+    b_block: Block = "row",
 ) -> Tensor:
-    """(a x a_scale) @ (b x b_scale).T + bias. Each scale is one per row, [rows, 1], or one in all, [1, 1].
+    """(a x a_scale) @ (b x b_scale).T + bias.
 
     With `fast`, a GPU may leave partial sums in the tensor cores' shorter accumulator. That is not emulated.
     """
+    if (a_scale.shape, b_scale.shape) != (scale_shape(a.shape, a_block), scale_shape(b.shape, b_block)):
+        raise ValueError(f"scales of {a_scale.shape} and {b_scale.shape} are not one for each {a_block} and {b_block}")
     if a.size(-1) % ALIGNMENT or a.size(-1) != b.size(-1):
         raise ValueError(f"an FP8 matmul needs one inner size, a multiple of {ALIGNMENT}: got {a.shape} and {b.shape}")
     if a.dtype == b.dtype == E5M2:
@@ -101,6 +108,25 @@ def scaled_mm(
     with torch.autocast(a.device.type, enabled=False):
         out = (a.float() @ b.float().mT) * b_scale.mT * a_scale
     return (out if bias is None else out + bias).to(dtype)
+
+
+def grouped_scaled_mm(
+    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, ends: Tensor, fast: bool, a_block: Block, b_block: Block
+) -> Tensor:
+    """`scaled_mm` of each group of `a`'s rows with its own matrix of `b`, in bf16.
+
+    Group i ends before row `ends[i]`. Rows after the last group are undefined, as in torch's own grouped matmul.
+    """
+    out = a.new_zeros((a.size(0), b.size(1)), dtype=torch.bfloat16)
+    a_scale, edges = a_scale.expand(a.size(0), 1), [0, *ends.tolist()]
+    for group, rows in enumerate(map(slice, edges, edges[1:])):
+        out[rows] = scaled_mm(a[rows], a_scale[rows], b[group], b_scale[group], None, out.dtype, fast, "row", b_block)
+    return out
+
+
+def add_products(products: Sequence[Tensor]) -> Tensor:
+    """Of `scaled_mm`s whose second operands each have one scale throughout, and which nothing else uses."""
+    return sum(products[1:], products[0])
 
 
 def dequantize(data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:

@@ -18,8 +18,7 @@ import torch
 import torch.nn.functional as F
 
 import fp8_inductor
-from fp8_inductor.kernels.cards.tuning import Picker
-from fp8_inductor.kernels.matmul.grouped import grouped_scaled_mm
+from fp8_inductor.kernels.ops import grouped_scaled_mm
 from fp8_inductor.options import parse
 from tests.fuzz.case import load
 from tests.support.lockstep import through_kernels
@@ -121,8 +120,7 @@ class _Trial:
         # Twins round each half-precision value, and kernels do so only if asked. Otherwise their own results go on.
         # So they do beside a maximum, whose gradient looks for the very bits that forward found.
         in_step = (not self.is_half or "emulate_precision_casts" in options) and not self.has_maximum
-        picker = Picker(ours.gemm_backend, ours.swizzle)
-        with through_kernels("cpu", picker, ours.kernels == "auto", in_step) as graphs:
+        with through_kernels("cpu", ours.picker(), in_step) as graphs:
             results = self.results(function, self.model, self.dtype)
         return results, bool(graphs.matmuls or graphs.count(grouped_scaled_mm)), graphs.faults
 

@@ -18,9 +18,10 @@ from torch.utils._pytree import tree_map_only
 
 from fp8_inductor.inspect.diff.snapshot import CODE
 from fp8_inductor.inspect.kernel_text import fuse_and_watch
-from fp8_inductor.kernels.matmul.grouped import grouped_scaled_mm
+from fp8_inductor.kernels.ops import grouped_scaled_mm
 from fp8_inductor.options import parse
 from fp8_inductor.passes.graph.inputs import describe_inputs
+from fp8_inductor.passes.hooks import autograd_settings
 from fp8_inductor.passes.pipeline import Pipeline
 from fp8_inductor.reporting.report import Report
 
@@ -31,7 +32,7 @@ class _Traced(BaseException):
     """Ends a compile before code is generated. It is no Exception, so that the compiler's handlers let it through."""
 
 
-class _Unwatched(Pipeline):
+class _Unwatched:
     """What `fuse_and_watch` needs of a watcher, without the snapshots, which are slow."""
 
     def watching(self, *_):
@@ -58,16 +59,16 @@ class _Plan:
 
     def add(self, inputs, traced, stages):
         """`stages` takes a graph through Inductor's joint passes, to its forward graph and its backward one, if any."""
-        pipeline = _Unwatched(self.options, inputs)
+        pipeline = Pipeline(self.options, inputs)
         module = torch.fx.GraphModule(traced, copy.deepcopy(traced.graph))
         module.meta.update(traced.meta)
         hooks = pipeline.hooks("", self.inductor)
-        with inductor_config.patch(self.inductor | hooks), functorch_config.patch(pipeline.autograd_settings()):
+        with inductor_config.patch(hooks), autograd_settings(observed=True):
             for phase, part in zip(self.launches, stages(module), strict=False):
-                fuse_and_watch(pipeline, part, (), is_backward=phase == "backward")
+                fuse_and_watch(_Unwatched(), self.options, part, (), is_backward=phase == "backward")
                 part.graph.lint()
                 self.launches[phase] += _launches(part.graph)
-        pipeline.finish()
+        pipeline.driver.finish()
         self.records.append(pipeline.record)
 
     def to_dict(self):

@@ -8,7 +8,7 @@ from torch import fx, nn
 from torch._functorch.aot_autograd import aot_function
 from torch._inductor.decomposition import select_decomp_table
 
-from fp8_inductor.passes.bound import Ranges
+from fp8_inductor.passes.bound.ranges import Ranges
 from fp8_inductor.passes.graph.builder import Builder, value
 
 aten = torch.ops.aten

@@ -206,14 +206,14 @@ def describe(name):
         return choices[0].output_node()
 
     with (
-        mock.patch.object(gluon, "build", wraps=gluon.build) as gluon,
+        mock.patch.object(gluon, "build", wraps=gluon.build) as builds,
         mock.patch.object(lowering, "autotune", take_the_first),
         mock.patch.object(fuse, "fuse", spell_out_all if name.startswith("portable") else fuse.fuse),
         no_launches(kernels) if in_cpp else contextlib.nullcontext(),
     ):
         codes = generated_code(lambda: case.run(*case.build()))
     kernels += [] if in_cpp else [build(*pair) for code in codes for pair in tuners(code)]
-    kernels += [{"name": "fp8_mm", **needs_of_built(gluon.build(*call.args))} for call in gluon.call_args_list]
+    kernels += [{"name": "fp8_mm", **needs_of_built(gluon.build(*call.args))} for call in builds.call_args_list]
     calls = re.findall(r"extern_kernels\.\w+|(?<=torch\.ops\.fp8_inductor\.)\w+(?=\.default\()", "".join(codes))
     return {"kernels": kernels, "calls": calls, "timed": timed, "codes": codes}
 

@@ -18,13 +18,13 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime import interpreter
 from triton.runtime.jit import mangle_type
 
-from fp8_inductor.kernels import reference
 from fp8_inductor.kernels.codegen import functions
 from fp8_inductor.kernels.codegen.program import Layout
+from fp8_inductor.kernels.formats import E4M3, E5M2
 from fp8_inductor.kernels.matmul import probe
 
 _FLOATS = {tl.float32: torch.float32, tl.float16: torch.float16, tl.bfloat16: torch.bfloat16}
-_FLOATS |= {tl.float8e4nv: reference.E4M3, tl.float8e5: reference.E5M2}
+_FLOATS |= {tl.float8e4nv: E4M3, tl.float8e5: E5M2}
 _BITS = {4: torch.int32, 2: torch.int16, 1: torch.uint8}
 
 

@@ -8,13 +8,14 @@ import copy
 import sympy
 import torch
 
+from fp8_inductor.inspect.diff.snapshot import op_name
 from fp8_inductor.kernels import ops, reference
 from fp8_inductor.kernels.cards.targets import TARGETS
-from fp8_inductor.kernels.cards.tuning import Picker
-from fp8_inductor.kernels.codegen.pointwise import FP8
+from fp8_inductor.kernels.formats import FP8
 from fp8_inductor.kernels.launch.eager import EagerLauncher
 from fp8_inductor.kernels.matmul import probe
-from fp8_inductor.passes.lower.domain import op_name
+from fp8_inductor.kernels.matmul.table import Picker
+from fp8_inductor.passes.lower.choose import KERNEL
 from fp8_inductor.passes.lower.fuse import fuse
 from tests.support.interpreter import InterpreterLauncher
 from tests.support.running import Run, graphs_run_by
@@ -57,7 +58,7 @@ class _GpuLauncher(EagerLauncher):
         self._at_once(source)
 
 
-class _Twins(Run):
+class _Reference(Run):
     """Keeps every value, and changes no input."""
 
     def __init__(self, module):
@@ -95,11 +96,12 @@ def _distance(got, want):
 
 
 class _Kernels(Run):
-    def __init__(self, module, graphs, launcher, picker):
+    def __init__(self, module, graphs, launcher):
         super().__init__(module, graphs.ran)
-        self.graphs, self.launcher, self.picker = graphs, launcher, picker
+        self.graphs, self.launcher = graphs, launcher
 
     def run_node(self, node):
+        self.choice = node.meta.get(KERNEL)
         result = super().run_node(node)
         if isinstance(node.meta.get("val"), torch.SymInt) and node.op == "placeholder":
             self.launcher.symbols[node.meta["val"].node.expr] = result
@@ -110,15 +112,13 @@ class _Kernels(Run):
             return target.kernel([arg.contiguous() if arg.dtype in FP8 else arg for arg in args], self.launcher)
         if target.__name__ != "fp8_mm":
             return super().call_function(target, args, kwargs)
-        a, _, b, *_, fast = args
-        sizes = a.size(-2), b.size(-2), a.size(-1)
-        tile = self.picker.pick(sizes, _TARGET, fast=fast, batched=a.dim() == 3, may_stream=False)
-        return run_template(*args, tile, self.launcher) if tile else reference.scaled_mm(*args)
+        tile = self.choice.tile
+        return run_template(ops.ScaledMatmul(*args), tile, self.launcher) if tile else reference.scaled_mm(*args)
 
 
 class _Lockstep(_Kernels):
-    def __init__(self, module, graphs, launcher, picker, want):
-        super().__init__(module, graphs, launcher, picker)
+    def __init__(self, module, graphs, launcher, want):
+        super().__init__(module, graphs, launcher)
         self.want = want
         self.ours = {}  # the results of the latest launch
 
@@ -149,7 +149,7 @@ class _Lockstep(_Kernels):
         return max(_distance(draw.float(), self.want[position].float()) for draw in draws)
 
 
-def through_kernels(device="cpu", picker=None, own_kernels=True, in_step=True):
+def through_kernels(device="cpu", picker=None, in_step=True):
     """As `through_reference`, after the fuse pass. Without `in_step`, the kernels go on with each other's results.
 
     The result has each launch's `sources`, each result's `errors`, the `faults` among those that last bits do not
@@ -165,17 +165,17 @@ def through_kernels(device="cpu", picker=None, own_kernels=True, in_step=True):
         for position, node in enumerate(module.graph.nodes):
             node.meta["twin"] = position
             node.meta["scale"] = node.args[1].meta["twin"] if node.target is ops.cast else None
-        fuse(module.graph, lambda _: _TARGET, picker, own_kernels)
+        fuse(module.graph, lambda _: _TARGET, picker)
         module.graph.lint()
 
         def run(*inputs):
             graphs.matmuls += matmuls
             launcher = (InterpreterLauncher if device == "cpu" else _GpuLauncher)({}, graphs.sources)
             if not in_step:
-                return _Kernels(module, graphs, launcher, picker).run(*inputs)
-            reference = _Twins(plain)
-            reference.run(*inputs)
-            return _Lockstep(module, graphs, launcher, picker, reference).run(*inputs)
+                return _Kernels(module, graphs, launcher).run(*inputs)
+            want = _Reference(plain)
+            want.run(*inputs)
+            return _Lockstep(module, graphs, launcher, want).run(*inputs)
 
         return run
 

@@ -13,10 +13,10 @@ from torch._subclasses import FakeTensorMode
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from fp8_inductor.kernels import reference
 from fp8_inductor.kernels.cards import tuning
 from fp8_inductor.kernels.cards.targets import TARGETS
 from fp8_inductor.kernels.codegen import functions
+from fp8_inductor.kernels.formats import E4M3
 from fp8_inductor.kernels.launch.eager import EagerLauncher
 from fp8_inductor.kernels.matmul import template
 from fp8_inductor.passes.lower.fuse import fuse
@@ -121,7 +121,7 @@ def _templates():
     """The template under each tile that the rule or the shipped table can pick, writing bf16 and fp32."""
     tiles = [entry.tile for entry in tuning.read_table(tuning.HOPPER_TABLE) if entry.tile.tma]
     tiles += tuning.template_tiles((8192, 8192, 8192))
-    data, scales = torch.empty(8192, 8192, dtype=reference.E4M3, device="meta"), torch.empty(8192, 1, device="meta")
+    data, scales = torch.empty(8192, 8192, dtype=E4M3, device="meta"), torch.empty(8192, 1, device="meta")
     kernels = []
     for tile in dict.fromkeys(replace(tile, swizzle=8) for tile in tiles):
         for dtype in (torch.bfloat16, torch.float32):

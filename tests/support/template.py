@@ -9,13 +9,14 @@ from fp8_inductor.kernels.codegen.program import Choice, ceil_div
 from fp8_inductor.kernels.matmul import template
 
 
-def run_template(a, a_scale, b, b_scale, bias, dtype, fast, tile, host):
+def run_template(mm, tile, host):
     """`reference.scaled_mm`, with the flags that `matmul.lower` would choose."""
+    a, a_scale, b, b_scale, bias, dtype, fast, a_block, b_block = mm
     (*batch, m, _), n = a.shape, b.size(-2)
     # Clones are aligned.
     a, a_scale, b, b_scale = (each.contiguous().clone() for each in (a, a_scale, b, b_scale))
     flags = {"FAST": fast, "BATCHED": bool(batch), "HAS_BIAS": bias is not None, "TMA_STORE": not batch and n % 8 == 0}
-    flags |= {"A_ROWWISE": a_scale.size(-2) != 1, "B_ROWWISE": b_scale.size(-2) != 1}
+    flags |= {"A_ROWWISE": a_block == "row", "B_ROWWISE": b_block == "row"}
     if flags == {name: name not in ("BATCHED", "HAS_BIAS") for name in flags}:
         return template.run([a, a_scale, b, b_scale], host, tile, dtype)
     tensors = {"A": a, "B": b.mT, "A_SCALE": a_scale, "B_SCALE": b_scale.mT, "OUT": host.empty((*batch, m, n), dtype)}

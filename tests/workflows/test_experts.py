@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fp8_inductor
-from fp8_inductor.kernels.matmul import grouped
+from fp8_inductor.kernels import ops
 from tests.support.programs import Lambda
 from tests.support.yardstick import Yardstick, assert_close, error, step
 from tests.workflows.common import (
@@ -231,7 +231,7 @@ def test_grouped_backward_keeps_no_fp8_weight(graphs):
     model = grouped_layer()
     step(compiled(model), model, *grouped_inputs())
     kept = [node.meta["val"] for node in graphs.backward[0].graph.find_nodes(op="placeholder")]
-    assert graphs.count(grouped.grouped_scaled_mm) == 2
+    assert graphs.count(ops.grouped_scaled_mm) == 2
     assert all(tensor.dtype.itemsize > 1 for tensor in kept)
 
 
@@ -249,7 +249,7 @@ def test_grouped_matmuls_that_are_left_say_why(graphs, options, role, reason):
     model = grouped_layer()
     step(compiled(model, options), model, *grouped_inputs())
     assert reason in reasons(role)["w"]
-    assert graphs.count(grouped.grouped_scaled_mm) == len(rows(fp8=True)) < 2
+    assert graphs.count(ops.grouped_scaled_mm) == len(rows(fp8=True)) < 2
     assert not fp8_inductor.report().to_dict()["unmatched_patterns"]
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from fp8_inductor.inspect.audit.findings import Audit
 from fp8_inductor.inspect.audit.nonfinite import Origin, Tracker
-from fp8_inductor.inspect.audit.probes import CASTS, PROBE, CastSite, MatmulSite, Probed
+from fp8_inductor.inspect.audit.probes import CASTS, PROBE, CastSite, MatmulSite, Prober
 from fp8_inductor.inspect.audit.statistics import MatmulTally, OperandTally
 from fp8_inductor.inspect.diff.snapshot import op_name
 from fp8_inductor.inspect.replica import Call, shared, unnoticed
@@ -20,10 +20,11 @@ from fp8_inductor.inspect.tracing import Trace
 from fp8_inductor.internals import tree_leaves
 from fp8_inductor.options import parse
 from fp8_inductor.passes.graph.builder import RULE
-from fp8_inductor.passes.graph.inputs import describe_inputs, locate_inputs
+from fp8_inductor.passes.graph.inputs import Input, describe_inputs, locate_inputs
 from fp8_inductor.passes.graph.nodes import aten
-from fp8_inductor.passes.match.linears import module_name
-from fp8_inductor.reporting.records import MatmulRecord, source_line
+from fp8_inductor.passes.graph.source import module_name, source_line
+from fp8_inductor.passes.pipeline import Pipeline
+from fp8_inductor.reporting.records import MatmulRecord
 from fp8_inductor.reporting.report import Report
 
 _NO_LOSS = "The model gave no loss and there is no loss_fn, so backward started from random gradients."
@@ -45,13 +46,17 @@ class _Auditor:
                 self._names[id(tensor)].append(name)
 
     def __call__(self, module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        pipeline = Probed(self.seen.options, describe_inputs(module))
-        compiled = self.seen.compile(pipeline, module, example_inputs, functools.partial(self._interpret, pipeline))
+        inputs, prober = describe_inputs(module), Prober()
+        pipeline, interpret = (
+            Pipeline(self.seen.options, inputs, [prober]),
+            functools.partial(self._interpret, inputs, prober),
+        )
+        compiled = self.seen.compile(pipeline, module, example_inputs, interpret)
         rows = {row.node: row for row in pipeline.record.matmuls}
-        self.records |= {site: rows[site.node] for site in pipeline.sites}
+        self.records |= {site: rows[site.node] for site in prober.sites}
 
         def run(*args: Any) -> Any:
-            pairs = ((held.name, self._names.get(id(arg))) for held, arg in zip(pipeline.inputs, args, strict=True))
+            pairs = ((held.name, self._names.get(id(arg))) for held, arg in zip(inputs, args, strict=True))
             self._running = renamed = {name: full[0] for name, full in pairs if full and name not in full}
             outputs = compiled(*args)
             for output in outputs:
@@ -68,22 +73,32 @@ class _Auditor:
                 return full.removesuffix(tail)
         return module
 
-    def _interpret(self, pipeline: Probed, module: fx.GraphModule, _: Any, is_backward: bool = False, **__: Any) -> Any:
+    def _interpret(
+        self,
+        inputs: Sequence[Input],
+        prober: Prober,
+        module: fx.GraphModule,
+        _: Any,
+        is_backward: bool = False,
+        **__: Any,
+    ) -> Any:
         def boxed(args: list[Any]) -> Any:
             held = list(args)
             args.clear()
-            return _Run(module, self, pipeline, "backward" if is_backward else "forward").run(*held)
+            return _Run(module, self, inputs, prober, "backward" if is_backward else "forward").run(*held)
 
         boxed._boxed_call = True  # type: ignore[attr-defined]
         return boxed
 
 
 class _Run(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule, auditor: _Auditor, pipeline: Probed, phase: str) -> None:
+    def __init__(
+        self, module: fx.GraphModule, auditor: _Auditor, inputs: Sequence[Input], prober: Prober, phase: str
+    ) -> None:
         super().__init__(module)
         self.extra_traceback = False
-        self._auditor, self._pipeline, self._phase = auditor, pipeline, phase
-        self._inputs = locate_inputs(module.graph, pipeline.inputs)
+        self._auditor, self._prober, self._phase = auditor, prober, phase
+        self._inputs = locate_inputs(module.graph, inputs)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         # As Inductor does: a pass may change the strides under a view.
@@ -97,7 +112,7 @@ class _Run(fx.Interpreter):
             tally.add(*(tensor.mT if site.turned else tensor for tensor in tensors))
         if node.target is PROBE:
             _, operands, position = self.fetch_args_kwargs_from_env(node)[0]
-            site = self._pipeline.sites[position]
+            site = self._prober.sites[position]
             reference, record = site.reference(operands), auditor.records[site]
             by_channel = record.role == "wgrad" and record.operands[-1].producer != "softmax"  # values are no weight
             auditor.matmuls[auditor.full_name(record.module), site].add(result[: len(reference)], reference, by_channel)

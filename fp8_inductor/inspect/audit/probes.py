@@ -1,4 +1,4 @@
-"""The pipeline, with a probe on each FP8 matmul's result and a mark on each cast.
+"""An observer of the pipeline that puts a probe on each FP8 matmul's result and a mark on each cast.
 
     before                  after
     y = mm(x, w.T)          y = probe(scaled_mm(cast(x), ..., cast(w), ...), [x, w.T], site)
@@ -8,7 +8,8 @@ The probe's operands keep the high-precision values alive, in backward too, so t
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,16 +18,12 @@ from torch import fx
 
 from fp8_inductor.internals import stable_topological_sort
 from fp8_inductor.kernels import ops
-from fp8_inductor.kernels.matmul.grouped import grouped_scaled_mm
-from fp8_inductor.options import Options
 from fp8_inductor.passes.graph.builder import RULE, Builder
-from fp8_inductor.passes.graph.inputs import Input
 from fp8_inductor.passes.graph.nodes import first_input
 from fp8_inductor.passes.match.linears import GROUPED
-from fp8_inductor.passes.pipeline import Pipeline
-from fp8_inductor.passes.plan.planner import Decision
+from fp8_inductor.passes.plan.decision import Decision
 
-FP8_MATMULS = (ops.scaled_mm, grouped_scaled_mm)
+FP8_MATMULS = (ops.scaled_mm, ops.grouped_scaled_mm)
 CASTS = "fp8_cast_sites"  # in a cast's meta
 _OPERANDS = {"input": "input", "weight": "weight", "gradient": "grad_output"}  # by a word in the cast's rule
 
@@ -85,12 +82,12 @@ def _casts(result: fx.Node, role: str) -> list[tuple[fx.Node, bool]]:
     return found
 
 
-class Probed(Pipeline):
-    def __init__(self, options: Options, inputs: Sequence[Input]) -> None:
-        super().__init__(options, inputs)
+class Prober:
+    def __init__(self) -> None:
         self.sites: list[MatmulSite] = []
 
-    def apply(self, graph: fx.Graph, decisions: list[Decision]) -> None:
+    @contextlib.contextmanager
+    def converting(self, name: str, graph: fx.Graph, decisions: Sequence[Decision]) -> Iterator[None]:
         holders = []
         for decision in decisions:
             decision.together.clear()  # Each matmul is compared on its own. Joined, its operands are the same bytes.
@@ -100,19 +97,16 @@ class Probed(Pipeline):
                     holder = graph.call_function(_hold, (node, *node.all_input_nodes))
                 holder.meta = dict(node.meta)
                 holders.append((holder, decision, matmul.role, MatmulSite.of(node)))
-        try:
-            super().apply(graph, decisions)
-            seen = set()
-            for holder, decision, role, site in holders:
-                for cast, turned in _casts(first_input(holder), role):
-                    if (cast, id(decision)) not in seen:
-                        seen.add((cast, id(decision)))
-                        operand = next(_OPERANDS[word] for word in cast.meta[RULE].split() if word in _OPERANDS)
-                        cast.meta.setdefault(CASTS, []).append(CastSite(site, operand, turned))
-                self._probe(holder, site)
-        finally:
-            for holder, *_ in holders:
-                graph.erase_node(holder)
+        yield
+        seen = set()
+        for holder, decision, role, site in holders:
+            for cast, turned in _casts(first_input(holder), role):
+                if (cast, id(decision)) not in seen:
+                    seen.add((cast, id(decision)))
+                    operand = next(_OPERANDS[word] for word in cast.meta[RULE].split() if word in _OPERANDS)
+                    cast.meta.setdefault(CASTS, []).append(CastSite(site, operand, turned))
+            self._probe(holder, site)
+            graph.erase_node(holder)
         stable_topological_sort(graph)
 
     def _probe(self, holder: fx.Node, site: MatmulSite) -> None:

@@ -12,9 +12,10 @@ from fp8_inductor.inspect.diff.folding import folded, without_numbers
 from fp8_inductor.inspect.diff.snapshot import Label, Step
 from fp8_inductor.inspect.diff.watch import History, Stage
 from fp8_inductor.names import matches
+from fp8_inductor.passes.pipeline import CONVERSIONS
 from fp8_inductor.reporting.records import GraphRecord, MatmulRecord
 
-PASSES = ("linears", "grouped", "batched", "fuse")
+PASSES = (*(conversion.name for conversion in CONVERSIONS), "fuse")
 _LATE_OPS = {"grouped": ("grouped_mm",), "batched": ("bmm", "baddbmm")}  # listed even where they are left alone
 _PHASES = ("forward", "backward")
 

@@ -11,14 +11,12 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fp8_inductor.passes.graph.builder import RULE, value
+from fp8_inductor.passes.graph.builder import MATMUL, RULE, value
 from fp8_inductor.passes.graph.inputs import Input
 from fp8_inductor.passes.graph.nodes import is_backward
-from fp8_inductor.passes.match.linears import module_name
-from fp8_inductor.reporting.records import source_line
+from fp8_inductor.passes.graph.source import module_name, source_line
 
-# Keys of a node's meta, which follows it into the forward and backward graphs.
-MATMUL = "fp8_matmul"  # the `node` of the MatmulRecord that this node serves
+# Keys of a node's meta.
 CODE = "fp8_code"  # the source of the kernels that it launches
 _LABEL = "fp8_label"
 

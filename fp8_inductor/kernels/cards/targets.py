@@ -49,3 +49,7 @@ def detect(device: torch.device) -> Target:
     return replace(
         like, name=card.name, capability=capability, multiprocessors=card.multi_processor_count, shared_memory=shared
     )
+
+
+def card_of(device: torch.device) -> Target | None:
+    return detect(device) if device.type == "cuda" else None

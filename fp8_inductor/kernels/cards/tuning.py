@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from fp8_inductor.kernels.cards.targets import Target
+import torch
+
+from fp8_inductor.internals import inductor_config
 
 TABLE_VERSION = 1
 HOPPER_TABLE = Path(__file__).with_name("hopper.json")
@@ -39,6 +41,10 @@ class Tile:
         return f"{'triton' if self.tma else 'streaming'} {self.m}x{self.n}x{self.k}"
 
 
+# Promoting partial sums to fp32 takes a second set of registers, so the tile is smaller.
+PROMOTING_TILE = Tile(128, 128, 128, stages=4, warps=8)
+
+
 @dataclass(frozen=True)
 class Entry:
     shape: Shape
@@ -65,11 +71,6 @@ def _large_tiles(shape: Shape) -> list[Tile]:
     large = [Tile(128, 256, 128, 3, 8, 16), Tile(128, 256, 128, 4, 8, 16, parts=2)]
     small = [Tile(128, 128, 128, 3, 4, 16, parts=2, resident=2), Tile(64, 128, 128, 4, 4, 8, resident=2)]
     return large + small if m * n >= 100 * 128 * 256 else small + large
-
-
-def promoting_tile() -> Tile:
-    """Promoting partial sums to fp32 takes a second set of registers, so the tile is smaller."""
-    return Tile(128, 128, 128, 4, 8)
 
 
 def template_tiles(shape: Shape, swizzles: Sequence[int] = ()) -> list[Tile]:
@@ -122,31 +123,14 @@ def _nearest(shape: Shape, entries: Sequence[Entry]) -> Entry | None:
     return best if best and distance(best) <= _NEAR else None
 
 
-@dataclass(frozen=True)
-class Picker:
-    """The options that bear on the choice of kernel."""
+def best_entry(shape: Shape, own_table: str | None, streaming: bool) -> Entry:
+    """From the user's table, else from the one that ships, else by rule."""
+    for table in filter(None, (own_table, str(HOPPER_TABLE))):
+        if entry := _nearest(shape, [entry for entry in read_table(table) if entry.tile.tma != streaming]):
+            return entry
+    return Entry(shape, (streaming_tiles if streaming else _large_tiles)(shape)[0], library=not streaming)
 
-    backend: str = "auto"
-    swizzles: tuple[int, ...] = ()
-    table: str | None = None
 
-    @property
-    def chooses_freely(self) -> bool:
-        return self.backend == "auto" and not self.swizzles
-
-    def _entry(self, shape: Shape, streaming: bool) -> Entry:
-        for table in filter(None, (self.table, str(HOPPER_TABLE))):
-            if entry := _nearest(shape, [entry for entry in read_table(table) if entry.tile.tma != streaming]):
-                return entry
-        return Entry(shape, (streaming_tiles if streaming else _large_tiles)(shape)[0], library=not streaming)
-
-    def pick(self, shape: Shape, target: Target, *, fast: bool, batched: bool, may_stream: bool = True) -> Tile | None:
-        """Our kernel's tile, or None for the library."""
-        if not target.is_hopper or self.backend == "library":
-            return None
-        wanted = self.backend == "triton" or batched
-        tile = promoting_tile() if wanted else None
-        if fast:
-            entry = self._entry(shape, may_stream and shape[0] <= FEW_TOKENS and not batched and not self.swizzles)
-            tile = entry.tile if wanted or self.swizzles or not entry.library else None
-        return replace(tile, swizzle=self.swizzles[0]) if tile and self.swizzles else tile
+def may_time() -> bool:
+    """Whether kernels may be chosen by timing. Their sums run in different orders, so the choice shows in the bits."""
+    return not (inductor_config.deterministic or torch.are_deterministic_algorithms_enabled())

@@ -9,7 +9,7 @@ from typing import Any
 from fp8_inductor.kernels.codegen.pointwise import TRITON_TYPES
 from fp8_inductor.kernels.codegen.program import Choice, Extent, Launcher, Output, Program, ceil_div, is_static
 from fp8_inductor.kernels.codegen.writer import Writer, column_mask
-from fp8_inductor.kernels.reference import ALIGNMENT
+from fp8_inductor.kernels.formats import ALIGNMENT
 
 
 def _tiles(program: Program, launcher: Launcher) -> list[tuple[int, int, int]]:

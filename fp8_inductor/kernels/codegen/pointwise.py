@@ -5,16 +5,16 @@ from __future__ import annotations
 import torch
 
 from fp8_inductor.kernels import reference
+from fp8_inductor.kernels.formats import E4M3, E5M2
 
 TRITON_TYPES = {
     torch.float32: "tl.float32",
     torch.float16: "tl.float16",
     torch.bfloat16: "tl.bfloat16",
     torch.bool: "tl.int1",
-    reference.E4M3: "tl.float8e4nv",
-    reference.E5M2: "tl.float8e5",
+    E4M3: "tl.float8e4nv",
+    E5M2: "tl.float8e5",
 }
-FP8 = (reference.E4M3, reference.E5M2)
 
 # NaN propagates, as in ATen.
 _MAXIMUM = "tl.where(({0} > {1}) | ({0} != {0}), {0}, {1})"

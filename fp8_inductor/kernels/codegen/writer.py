@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from fp8_inductor.kernels.codegen import pointwise
-from fp8_inductor.kernels.codegen.pointwise import FP8, TRITON_TYPES
+from fp8_inductor.kernels.codegen.pointwise import TRITON_TYPES
 from fp8_inductor.kernels.codegen.program import (
     Choice,
     Extent,
@@ -27,6 +27,7 @@ from fp8_inductor.kernels.codegen.program import (
     is_static,
     walk,
 )
+from fp8_inductor.kernels.formats import FP8
 
 
 def indent(lines: Sequence[str]) -> list[str]:

@@ -19,6 +19,7 @@ from torch._inductor.virtualized import V
 
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.cards.targets import Target
+from fp8_inductor.kernels.cards.tuning import may_time
 from fp8_inductor.kernels.codegen import functions
 from fp8_inductor.kernels.codegen.program import Choice, Extent, Layout
 from fp8_inductor.kernels.launch import gluon
@@ -49,11 +50,6 @@ def as_lowering(function: Callable[..., Any], example: Any) -> Callable[..., Any
     function._inductor_lowering_function = True  # type: ignore[attr-defined]
     function._inductor_lowering_output_metadata_fn = lambda *_: example  # type: ignore[attr-defined]
     return function
-
-
-def may_time() -> bool:
-    """Whether kernels may be chosen by timing. Their sums run in different orders, so the choice shows in the bits."""
-    return not (inductor_config.deterministic or torch.are_deterministic_algorithms_enabled())
 
 
 def give_each_program_scratch() -> None:

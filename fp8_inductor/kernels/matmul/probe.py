@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from fp8_inductor.kernels import reference
 from fp8_inductor.kernels.codegen.program import Output, Program, Source, Value, apply
+from fp8_inductor.kernels.formats import E4M3
 from fp8_inductor.kernels.launch import gluon
 from fp8_inductor.kernels.launch.eager import EagerLauncher
 from fp8_inductor.kernels.matmul import epilogue
@@ -30,7 +30,7 @@ def _attempt(where: torch.device) -> None:
     total = apply("add", [product, Value("load", (), c.dtype, True, True, (Source(2),))])
     program = Program(_ROWS, _ROWS, _WIDTH, (Output(total, "full", c.shape, c.dtype),))
     launcher = EagerLauncher(where, specializes=True)
-    (result,) = epilogue.run(program, [a.to(reference.E4M3), b.to(reference.E4M3), c], launcher)
+    (result,) = epilogue.run(program, [a.to(E4M3), b.to(E4M3), c], launcher)
     if where.type == "meta":
         source, tensors, _ = launcher.launches[0].args
         gluon.build(source, tuple((tensor.dtype, True) for tensor in tensors))

@@ -11,11 +11,19 @@ from fp8_inductor.kernels.cards.tuning import Tile
 from fp8_inductor.kernels.codegen.pointwise import TRITON_TYPES
 from fp8_inductor.kernels.codegen.program import Choice, Launcher, Program, ceil_div
 from fp8_inductor.kernels.codegen.writer import Writer, indent
+from fp8_inductor.kernels.formats import Block
 
 _WARPGROUP_ROWS = 64
 
 
-def run(inputs: Sequence[Any], launcher: Launcher, tile: Tile, dtype: torch.dtype, has_bias: bool) -> list[Any]:
+def run(
+    inputs: Sequence[Any],
+    launcher: Launcher,
+    tile: Tile,
+    dtype: torch.dtype,
+    has_bias: bool,
+    formats: Sequence[Block] = ("row", "row"),
+) -> list[Any]:
     """`inputs` are the input and its scales, then each linear's weight, scales and bias. All are contiguous."""
     tokens, depth = launcher.layout(inputs[0]).sizes
     writer = Writer(Program(tokens, 0, 1, ()), inputs, launcher)
@@ -29,7 +37,7 @@ def run(inputs: Sequence[Any], launcher: Launcher, tile: Tile, dtype: torch.dtyp
             # A stored weight's buffer is uint8.
             f"weight = {writer.input(first)}.to(tl.pointer_type({TRITON_TYPES[inputs[first].dtype]}))",
             f"scales = {writer.input(first + 1)}",
-            f"scale_step = tl.full((), {int(writer.layouts[first + 1].sizes[0] != 1)}, tl.int32)",
+            f"scale_step = tl.full((), {int(formats[1] == 'row')}, tl.int32)",
             *([f"bias = {writer.input(first + 2)}"] if has_bias else []),
             f"out = {writer.argument('out', results[-1])}",
         ]
@@ -44,7 +52,7 @@ def run(inputs: Sequence[Any], launcher: Launcher, tile: Tile, dtype: torch.dtyp
         "column = block * BLOCK + tl.arange(0, BLOCK)",
         "channel = tl.minimum(column, width - 1)",
         # Loaded first, so that their latency passes during the loop.
-        f"row_scale = tl.load({writer.input(1)} + row * {int(writer.layouts[1].sizes[0] != 1)}, row_ok)",
+        f"row_scale = tl.load({writer.input(1)} + row * {int(formats[0] == 'row')}, row_ok)",
         "column_scale = tl.load(scales + channel * scale_step)[None, :]",
         f"total = tl.zeros({'(BLOCK, ROWS)' if turned else '(ROWS, BLOCK)'}, tl.float32)",
         f"for k in range(0, {depth}, DEPTH):",

@@ -15,6 +15,7 @@ from fp8_inductor.kernels.cards.tuning import Tile
 from fp8_inductor.kernels.codegen.pointwise import TRITON_TYPES
 from fp8_inductor.kernels.codegen.program import Choice, Launcher, Program
 from fp8_inductor.kernels.codegen.writer import Writer, indent
+from fp8_inductor.kernels.formats import Block
 
 TILE = Tile(128, 256, 128, 3, 8)
 # The least that a term's scale counts as, beside the largest. It keeps the accumulator finite.
@@ -25,11 +26,12 @@ def _largest(names: Sequence[str]) -> str:
     return functools.reduce("larger({}, {})".format, names)
 
 
-def _shares(writer: Writer, terms: range) -> list[str]:
+def _shares(writer: Writer, blocks: Sequence[Block]) -> list[str]:
     """Each term's scale is `share x a_top x b_top`. Multiplied out, tiny scales would underflow."""
+    terms = range(len(blocks))
     lines = ["row = top + tl.arange(0, ROWS)"]
     for i in terms:
-        step = int(writer.layouts[4 * i + 1].sizes[0] != 1)
+        step = int(blocks[i] == "row")
         lines.append(f"a_scale{i} = tl.load({writer.input(4 * i + 1)} + row * {step}, row < {writer.rows}, other=1.0)")
         lines.append(f"b_scale{i} = tl.load({writer.input(4 * i + 3)})")
     lines += [f"{side}_top = {_largest([f'{side}_scale{i}' for i in terms])}" for side in "ab"]
@@ -37,7 +39,7 @@ def _shares(writer: Writer, terms: range) -> list[str]:
     return lines + [f"share{i} = larger({ratios.format(i)}, {_LEAST_SHARE!r})" for i in terms]
 
 
-def run(inputs: Sequence[Any], launcher: Launcher, dtype: torch.dtype) -> list[Any]:
+def run(inputs: Sequence[Any], launcher: Launcher, dtype: torch.dtype, blocks: Sequence[Block]) -> list[Any]:
     """`inputs` are each term's a, a_scale, b and b_scale, all contiguous. A `b_scale` is one number throughout."""
     rows, width = launcher.layout(inputs[0]).sizes[0], int(launcher.layout(inputs[2]).sizes[0])
     writer = Writer(Program(rows, 0, width, ()), inputs, launcher)
@@ -52,7 +54,7 @@ def run(inputs: Sequence[Any], launcher: Launcher, dtype: torch.dtype) -> list[A
         f"tile_m, tile_n = swizzled(tile, tiles_m, tiles_n, {TILE.swizzle})",
         "top = tile_m * ROWS",
         "left = tile_n * BLOCK",
-        *_shares(writer, terms),
+        *_shares(writer, blocks),
         "total = tl.zeros((ROWS, BLOCK), tl.float32)",
     ]
     for i in terms:

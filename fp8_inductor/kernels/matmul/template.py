@@ -53,9 +53,8 @@ SOURCE = r"""
         out_m, out_n = swizzled(finished - out_entry * tiles, tiles_m, tiles_n, SWIZZLE)
         top = (out_m * BLOCK_M).to(tl.int32)
         rows = top + tl.arange(0, BLOCK_M)
-        # One scale may serve a whole batch.
-        a_scales = A_SCALE + out_entry % {{size("A_SCALE", 0) if BATCHED else 1}} * {{stride("A_SCALE", 0)}}
-        b_scales = B_SCALE + out_entry % {{size("B_SCALE", 0) if BATCHED else 1}} * {{stride("B_SCALE", 0)}}
+        a_scales = A_SCALE + out_entry * {{stride("A_SCALE", 0)}}
+        b_scales = B_SCALE + out_entry * {{stride("B_SCALE", 0)}}
         a_scale = {{"tl.load(a_scales + rows, rows < M)[:, None]" if A_ROWWISE else "tl.load(a_scales)"}}
         parts = column_parts(total, BLOCK_N // PART_N)
         for part in tl.static_range(BLOCK_N // PART_N):

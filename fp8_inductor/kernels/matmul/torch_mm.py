@@ -15,16 +15,23 @@ import torch
 from torch import Tensor
 
 from fp8_inductor.internals import statically_known_true
-from fp8_inductor.kernels.reference import ALIGNMENT, E5M2, padded
+from fp8_inductor.kernels import ops
+from fp8_inductor.kernels.formats import ALIGNMENT, E5M2, scale_shape
+from fp8_inductor.kernels.ops import ScaledMatmul
+from fp8_inductor.kernels.reference import padded
 
 aten = torch.ops.aten
 
 
-def is_rowwise(*scales: Any) -> bool:
-    return not all(statically_known_true(scale.shape[-2] == 1) for scale in scales)
+def _is_rowwise(mm: ScaledMatmul) -> bool:
+    return "row" in (mm.a_block, mm.b_block)
 
 
-class Library:
+def _swapped(mm: ScaledMatmul) -> ScaledMatmul:
+    return ScaledMatmul(mm.b, mm.b_scale, mm.a, mm.a_scale, None, mm.dtype, mm.fast, mm.b_block, mm.a_block)
+
+
+class TorchCalls:
     """Makes the calls on torch's tensors. Inductor's lowering overrides the first five methods for its own."""
 
     def apply(self, op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -39,55 +46,52 @@ class Library:
     def transposed(self, tensor: Any) -> Any:
         return tensor.mT.contiguous()
 
-    def call(self, a: Any, a_scale: Any, b: Any, b_scale: Any, bias: Any, dtype: torch.dtype, fast: bool) -> Any:
-        """One call, on matrices that the library takes."""
-        down, across = (scale.contiguous() for scale in self.matched_scales(a, a_scale, b, b_scale))
-        bias = None if bias is None else bias.contiguous()
-        return torch._scaled_mm(a.contiguous(), b.contiguous().T, down, across.view(1, -1), bias, None, dtype, fast)
+    def call(self, mm: ScaledMatmul) -> Any:
+        """One call, of a matmul that `prepared` has returned."""
+        a, down, b, across, bias = (None if each is None else each.contiguous() for each in mm[:5])
+        return torch._scaled_mm(a, b.T, down, across.view(1, -1), bias, None, mm.dtype, mm.fast)  # type: ignore
 
-    def matched_scales(self, a: Any, a_scale: Any, b: Any, b_scale: Any) -> list[Any]:
-        """The library refuses a rowwise operand beside a tensorwise one."""
-        rowwise = is_rowwise(a_scale, b_scale)
-        return [
-            self.apply(aten.expand, scale, [*data.shape[:-2], data.shape[-2] if rowwise else 1, 1])
-            for data, scale in ((a, a_scale), (b, b_scale))
-        ]
+    def _takes_second(self, mm: ScaledMatmul) -> bool:
+        return self.is_aligned(mm.b.shape[-2]) and not (_is_rowwise(mm) and mm.b.dtype == E5M2)
 
-    def _takes_second(self, b: Any, rowwise: bool) -> bool:
-        return self.is_aligned(b.shape[-2]) and not (rowwise and b.dtype == E5M2)
+    def takes(self, mm: ScaledMatmul) -> bool:
+        """Whether one call for each matrix gives the whole result."""
+        if mm.dtype == torch.float32:
+            return self._takes_second(mm) and not _is_rowwise(mm) and mm.bias is None
+        return self._takes_second(mm) and (mm.bias is None or mm.bias.dtype == mm.dtype)
 
-    def takes(self, b: Any, rowwise: bool, bias: Any, dtype: torch.dtype) -> bool:
-        """Whether one call for each matrix gives the whole result, with the bias that `needed_bias` returns."""
-        if dtype == torch.float32:
-            return self._takes_second(b, rowwise) and not rowwise and bias is None
-        return self._takes_second(b, rowwise) and (bias is None or bias.dtype == dtype)
+    def prepared(self, mm: ScaledMatmul) -> ScaledMatmul:
+        """The same matmul with row scales on both sides or on neither, and with a bias where one is needed."""
+        if not _is_rowwise(mm):
+            return mm
+        if mm.bias is None and mm.dtype == torch.float16:
+            mm = mm._replace(
+                bias=self.apply(aten.full, [mm.b.shape[-2]], 0.0, dtype=mm.dtype, device=self.device(mm.b))
+            )
+        down, across = (self.apply(aten.expand, s, list(scale_shape(x.shape, "row"))) for x, s in (mm[:2], mm[2:4]))
+        return mm._replace(a_scale=down, b_scale=across, a_block="row", b_block="row")
 
-    def needed_bias(self, b: Any, rowwise: bool, bias: Any, dtype: torch.dtype) -> Any:
-        if bias is None and rowwise and dtype == torch.float16:
-            return self.apply(aten.full, [b.shape[-2]], 0.0, dtype=dtype, device=self.device(b))
-        return bias
-
-    def scaled_mm(self, a: Any, a_scale: Any, b: Any, b_scale: Any, bias: Any, dtype: torch.dtype, fast: bool) -> Any:
+    def scaled_mm(self, mm: ScaledMatmul) -> Any:
         """Any scaled matmul."""
-        rowwise = is_rowwise(a_scale, b_scale)
-        if self.takes(b, rowwise, bias, dtype):
-            bias = self.needed_bias(b, rowwise, bias, dtype)
-            if self.device(a).type == "cuda" and torch.cuda.is_available():
-                rehearse(self.device(a), a.dtype, b.dtype, rowwise, bias is not None, dtype, fast)
-            operands = (a, a_scale, b, b_scale, bias, dtype, fast)
-            return self.call(*operands) if len(a.shape) == 2 else self.apply(library_bmm, *operands)
-        if bias is not None:
-            return self.apply(aten.add, self.scaled_mm(a, a_scale, b, b_scale, None, dtype, fast), bias)
-        if rowwise and dtype == torch.float32:
-            one = self.apply(aten.full, [1, 1], 1.0, dtype=dtype, device=self.device(a))
-            unscaled = self.scaled_mm(a, one, b, one, None, dtype, fast)
-            return self.apply(aten.mul, self.apply(aten.mul, unscaled, self.transposed(b_scale)), a_scale)
-        if not self._takes_second(a, rowwise):
-            raise ValueError(f"neither {a.dtype} {a.shape} nor {b.dtype} {b.shape} can be the library's second operand")
-        return self.transposed(self.scaled_mm(b, b_scale, a, a_scale, None, dtype, fast))
+        where = self.device(mm.a)
+        if self.takes(mm):
+            mm = self.prepared(mm)
+            if where.type == "cuda" and torch.cuda.is_available():
+                rehearse(where, mm.a.dtype, mm.b.dtype, _is_rowwise(mm), mm.bias is not None, mm.dtype, mm.fast)
+            return self.call(mm) if len(mm.a.shape) == 2 else self.apply(library_bmm, *mm)
+        if mm.bias is not None:
+            return self.apply(aten.add, self.scaled_mm(mm._replace(bias=None)), mm.bias)
+        if _is_rowwise(mm) and mm.dtype == torch.float32:
+            one = self.apply(aten.full, list(scale_shape(mm.a.shape, "tensor")), 1.0, dtype=mm.dtype, device=where)
+            unscaled = self.scaled_mm(mm._replace(a_scale=one, b_scale=one, a_block="tensor", b_block="tensor"))
+            return self.apply(aten.mul, self.apply(aten.mul, unscaled, self.transposed(mm.b_scale)), mm.a_scale)
+        if not self._takes_second(_swapped(mm)):
+            raise ValueError(f"neither operand, of {mm.a.shape} and {mm.b.shape}, can be torch._scaled_mm's second")
+        return self.transposed(self.scaled_mm(_swapped(mm)))
 
 
-scaled_mm = Library().scaled_mm
+def scaled_mm(*args: Any) -> Tensor:
+    return TorchCalls().scaled_mm(ScaledMatmul(*args))  # type: ignore[no-any-return]
 
 
 @functools.cache
@@ -98,7 +102,7 @@ def rehearse(where: torch.device, first: Any, second: Any, rowwise: bool, biased
         ones = torch.ones(128, 128, device=where)
         scale = ones[: 128 if rowwise else 1, :1] / 2
         bias = ones[0].to(dtype) if biased else None
-        result = Library().call(ones.to(first), scale, ones.to(second), scale, bias, dtype, fast)
+        result = TorchCalls().call(ScaledMatmul(ones.to(first), scale, ones.to(second), scale, bias, dtype, fast))
         if not (result == 32 + biased).all():
             raise ArithmeticError(f"torch._scaled_mm gave a wrong {dtype} result on {where}")
 
@@ -117,26 +121,14 @@ def _aligned_entries(scales: Tensor) -> Tensor:
     return scales.new_empty(batch, padded(rows), 1)[:, :rows].copy_(scales)
 
 
-def _each_matrix(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Any, dtype: Any, fast: bool) -> Tensor:
-    """The library has no batched form. Looping at run time keeps the batch dynamic, and the compiled code short."""
-    result = _fake(a, a_scale, b, b_scale, bias, dtype, fast)
-    down, across = map(_aligned_entries, Library().matched_scales(a, a_scale, b, b_scale))
-    a, b, bias = _dense(a), _dense(b), None if bias is None else _dense(bias)
-    for x, y, x_scale, y_scale, out in zip(a, b.mT, down, across.mT, result, strict=True):
-        torch._scaled_mm(x, y, x_scale, y_scale, bias, None, dtype, fast, out=out)
-    return result
+def each_scaled_mm(*args: Any) -> Tensor:
+    """Torch has no batched form. Looping at run time keeps the batch dynamic, and the compiled code short."""
+    mm, result = ScaledMatmul(*args), ops.fake_scaled_mm(*args)
+    down, across = map(_aligned_entries, (mm.a_scale, mm.b_scale))
+    bias = None if mm.bias is None else _dense(mm.bias)
+    for a, b, a_scale, b_scale, out in zip(_dense(mm.a), _dense(mm.b).mT, down, across.mT, result, strict=True):
+        torch._scaled_mm(a, b, a_scale, b_scale, bias, None, mm.dtype, mm.fast, out=out)
+    return result  # type: ignore[no-any-return]
 
 
-def _fake(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Any, dtype: Any, fast: bool) -> Tensor:
-    return a.new_empty((*a.shape[:-1], b.size(-2)), dtype=dtype)
-
-
-_ops = torch.library.Library("fp8_inductor", "FRAGMENT")
-_ops.define(
-    "library_bmm(Tensor a, Tensor a_scale, Tensor b, Tensor b_scale, Tensor? bias, ScalarType dtype, bool fast)"
-    " -> Tensor",
-    tags=[torch.Tag.flexible_layout],
-)
-_ops.impl("library_bmm", _each_matrix, "CompositeExplicitAutograd")
-torch.library.register_fake("fp8_inductor::library_bmm", _fake, lib=_ops)
-library_bmm = torch.ops.fp8_inductor.library_bmm.default
+library_bmm = ops.define(each_scaled_mm, ops.MATMUL_SIGNATURE, ops.fake_scaled_mm, opaque=True)

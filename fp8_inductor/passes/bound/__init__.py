@@ -1,7 +1,5 @@
 """Range analysis: proves bounds on a graph's tensors before their values exist. See docs/proofs.md."""
 
-from fp8_inductor.passes.bound.emit import Bound
-from fp8_inductor.passes.bound.leaves import Leaf
-from fp8_inductor.passes.bound.ranges import Ranges
+from fp8_inductor.passes.bound.proofs import Proof, ProofEmitter, Prover
 
-__all__ = ["Bound", "Leaf", "Ranges"]
+__all__ = ["Proof", "ProofEmitter", "Prover"]

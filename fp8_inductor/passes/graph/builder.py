@@ -10,6 +10,11 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from fp8_inductor.internals import detect_fake_mode, enable_python_dispatcher
 
+# Keys of a node's meta, which follows it into the forward and backward graphs.
+RULE = "fp8_rule"  # why the node was added, for the diff to print
+MATMUL = "fp8_matmul"  # the `node` of the report's row for this matmul, or for the one that this node was added for
+SERVES = "fp8_serves"  # on an FP8 matmul: the same for each matmul that it stands for
+
 # Where a node came from, which half of the joint graph holds it, and which checkpoint it is in.
 _INHERITED = (
     "nn_module_stack",
@@ -20,8 +25,8 @@ _INHERITED = (
     "recompute",
     "ac_graph_id",
     "custom",
+    MATMUL,
 )
-RULE = "fp8_rule"
 
 
 def value(node: fx.Node) -> Any:

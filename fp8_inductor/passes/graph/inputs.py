@@ -66,3 +66,7 @@ def find_weights(graph: fx.Graph, inputs: dict[fx.Node, Input]) -> dict[fx.Node,
             else:
                 constants.add(node)
     return weights
+
+
+def is_subgraph(graph: fx.Graph) -> bool:
+    return not any("desc" in node.meta for node in graph.find_nodes(op="placeholder"))

@@ -8,8 +8,6 @@ from collections.abc import Iterator
 
 from torch import fx
 
-from fp8_inductor.internals import stable_topological_sort
-
 
 def detach(node: fx.Node) -> None:
     """Takes an unused node off its inputs. Inside a transaction this stands for erasing, which cannot be undone."""
@@ -18,11 +16,11 @@ def detach(node: fx.Node) -> None:
 
 @contextlib.contextmanager
 def transaction(graph: fx.Graph) -> Iterator[None]:
-    """New nodes may go anywhere: they are sorted at the end. After an exception the graph is as it was."""
+    """After an exception the graph is as it was. Otherwise the nodes that are no longer used go."""
     before = {node: (node.args, node.kwargs, dict(node.meta)) for node in graph.nodes}
     try:
         yield
-        stable_topological_sort(graph)
+        graph.lint()
     except Exception:
         for node, state in before.items():
             node.args, node.kwargs, node.meta = state

@@ -1,17 +1,17 @@
-"""Sees a graph's tensors as one grid of rows and columns, and says which nodes a kernel over that grid can compute."""
+"""Sees a graph's tensors as one domain of rows and columns, and says which nodes a kernel over it can compute."""
 
 from __future__ import annotations
 
 import math
 import operator
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import fx
 
 from fp8_inductor.kernels import ops
-from fp8_inductor.kernels.codegen.pointwise import ARITHMETIC, FP8, LOGIC, TRITON_TYPES
+from fp8_inductor.kernels.codegen.pointwise import ARITHMETIC, LOGIC, TRITON_TYPES
+from fp8_inductor.kernels.formats import FP8
 from fp8_inductor.passes.graph.builder import value
 from fp8_inductor.passes.graph.nodes import (
     ALIASES,
@@ -21,7 +21,10 @@ from fp8_inductor.passes.graph.nodes import (
     aten,
     first_input,
     is_tensor,
+    keeps_dims,
+    op,
     permutation,
+    reduced_dims,
     same,
     shape,
 )
@@ -35,8 +38,8 @@ OURS = frozenset({ops.scale_for, ops.guard, ops.cast, ops.rescale})
 POWERS = (1, 2, 3, -1, -2, 0.5, -0.5)
 
 
-def op_name(node: fx.Node) -> str:
-    return str(getattr(getattr(node.target, "overloadpacket", None), "__name__", ""))
+def narrows(node: fx.Node) -> bool:
+    return node.target is CONVERT and value(node).dtype.itemsize < value(first_input(node)).dtype.itemsize
 
 
 def is_statistic(node: fx.Node) -> bool:
@@ -48,22 +51,13 @@ def is_stacking(concatenation: fx.Node) -> bool:
     return len(shape(concatenation)) == 2 and concatenation.args[1:] in ((), (0,), (-2,))
 
 
-def _reduced(node: fx.Node) -> tuple[set[int], bool]:
-    """The dimensions that a reduction takes away, and whether it keeps them as 1s."""
-    dims: Any = node.args[1] if len(node.args) > 1 else None
-    rank = len(shape(first_input(node)))
-    keep = node.args[2] if len(node.args) > 2 else node.kwargs.get("keepdim", False)
-    listed = [dims] if isinstance(dims, int) else dims or range(rank)
-    return {dim % rank for dim in listed}, bool(keep)
-
-
 def _is_ours_to_compute(node: fx.Node) -> bool:
     is_logical_or = node.target is aten.sum.dim_IntList and value(node).dtype == torch.bool
     return value(node).dtype in TRITON_TYPES and not is_logical_or and LEFT_TO_INDUCTOR not in node.meta
 
 
 def _is_elementwise(node: fx.Node) -> bool:
-    name, target = op_name(node), node.target
+    name, target = op(node), node.target
     tensors = [value(source) for source in node.all_input_nodes if is_tensor(source)]
     if any(tensor.device != value(node).device for tensor in tensors):
         return False
@@ -74,8 +68,6 @@ def _is_elementwise(node: fx.Node) -> bool:
         return False
     if target in OURS or target is aten.where.self:
         return True
-    if getattr(target, "namespace", None) not in ("aten", "prims"):
-        return False
     if target is aten.pow.Tensor_Scalar:
         return node.args[1] in POWERS
     if name in LOGIC:
@@ -100,7 +92,7 @@ class Domain:
         return Domain(math.prod(leading), int(width)) if int(width) > 1 else None
 
     def span(self, node: fx.Node) -> tuple[bool, bool] | None:
-        """Whether a tensor covers the rows, and the columns. None if it does not lie on the grid."""
+        """Whether a tensor covers the rows, and the columns. None if it does not lie in the domain."""
         if node not in self._spans:
             self._spans[node] = self._span(node)
         return self._spans[node]
@@ -136,16 +128,15 @@ class Domain:
         reduction = first_input(node) if is_statistic(node) else node
         if (reduction is node and node.target not in ROW_REDUCTIONS) or not self.is_full(first_input(reduction)):
             return False
-        dims, keep = _reduced(reduction)
         known = _is_ours_to_compute(node) and value(first_input(reduction)).dtype in TRITON_TYPES
-        return known and keep and dims == {len(shape(first_input(reduction))) - 1}
+        return known and keeps_dims(reduction) and reduced_dims(reduction) == (-1,)
 
     def is_column_sum(self, node: fx.Node) -> bool:
         if node.target is not aten.sum.dim_IntList or not self.is_full(first_input(node)):
             return False
         sizes = shape(first_input(node))
-        left = [dim for dim in range(len(sizes)) if dim not in _reduced(node)[0] and not same(sizes[dim], 1)]
-        return left == [len(sizes) - 1] and _is_ours_to_compute(node)
+        left = [dim for dim in range(-len(sizes), 0) if dim not in reduced_dims(node) and not same(sizes[dim], 1)]
+        return left == [-1] and _is_ours_to_compute(node)
 
     def is_concatenation(self, node: fx.Node) -> bool:
         """Of tensors side by side, or matrices one under another, which a kernel can read where they lie."""

@@ -5,15 +5,15 @@
     s = scale_for(amax(abs(y))); q = cast(y, s)
     z = scaled_mm(q, s, ...)                              z = the template or the library
 
-What no kernel of ours takes is spelt out as its twin, for Inductor to fuse as it can.
+What no kernel of ours takes is spelt out as its reference, for Inductor to fuse as it can.
 """
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import fx
@@ -21,20 +21,19 @@ from torch import fx
 from fp8_inductor.internals import stable_topological_sort
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.cards.targets import Target
-from fp8_inductor.kernels.cards.tuning import DEEPEST_EPILOGUE, FEW_TOKENS, Picker, Shape
 from fp8_inductor.kernels.cast import align, largest_scale, rowwise, tiled
 from fp8_inductor.kernels.codegen.program import Launcher
 from fp8_inductor.kernels.launch.inductor import InductorLauncher, as_lowering, dense, in_memory
-from fp8_inductor.kernels.matmul import epilogue, lowering, probe, streaming, summed, warp_specialized
-from fp8_inductor.passes.graph.builder import RULE, fake_mode, value
-from fp8_inductor.passes.graph.nodes import first_input, hint, shape
+from fp8_inductor.kernels.matmul import epilogue, lowering, streaming, summed, table
+from fp8_inductor.passes.graph.builder import fake_mode, value
+from fp8_inductor.passes.graph.nodes import first_input, shape
+from fp8_inductor.passes.lower.choose import KERNEL, arguments, by_input, choose_kernels, is_from_inputs, problem_of
+from fp8_inductor.passes.lower.outputs import result_of
 from fp8_inductor.passes.lower.portable import inline
-from fp8_inductor.passes.lower.regions import SEEDS, Region, RegionFinder, result_of
+from fp8_inductor.passes.lower.regions import ROOTS, Region, RegionFinder
 from fp8_inductor.passes.lower.translate import extent, translate
-from fp8_inductor.passes.rewrite.joining import SUM_RULE
 
 Kernel = Callable[[Sequence[Any], Launcher], list[Any]]
-_WEIGHT_STEPS = 8
 _GAP = 1 << 20  # between ranks, so that a new node seldom has to push its users along
 
 
@@ -56,39 +55,25 @@ def _kernel_for(region: Region) -> tuple[Kernel, list[fx.Node], list[int]]:
     stacks = [load.detail for load in program.values("load") if load.detail[-1].top]
     packed += [source.index for sources in stacks for source in sources]
     if region.kind == "tiles":
-        turned = [first_input(node) for node in region.stored if node.target is ops.transpose]
+        turned = [first_input(node) for node in region.outputs if node.target is ops.transpose]
         height = extent(shape(turned[0])[-2]) if turned else program.rows
         return functools.partial(tiled.run, program, height=height), inputs, packed
     return functools.partial(rowwise.run if region.kind == "rows" else epilogue.run, program), inputs, packed
 
 
-def _example(matmul: fx.Node) -> Shape:
-    return hint(shape(matmul)[-2]), hint(shape(matmul)[-1]), hint(shape(first_input(matmul))[-1])
-
-
-def _terms(node: fx.Node) -> list[fx.Node]:
-    return (
-        [term for each in node.all_input_nodes for term in _terms(each)] if node.meta.get(RULE) == SUM_RULE else [node]
-    )
-
-
-def _is_from_inputs(nodes: Iterable[fx.Node]) -> bool:
-    """Whether nodes are a few steps from the graph's inputs, none of them a matmul."""
-    for _ in range(_WEIGHT_STEPS):
-        if any(node.target is ops.scaled_mm for node in nodes):
-            return False
-        nodes = {source for node in nodes for source in node.all_input_nodes}
-    return not nodes
-
-
 class _Fusion:
-    def __init__(self, graph: fx.Graph, target: Target, picker: Picker) -> None:
-        self.graph, self.target, self.picker = graph, target, picker
+    """The kernels of one device."""
+
+    def __init__(self, graph: fx.Graph, device: torch.device, target: Target) -> None:
+        self.graph, self.device, self.target = graph, device, target
         self.rank = {node: position * _GAP for position, node in enumerate(graph.nodes)}
 
-    def is_fusable(self, node: fx.Node) -> bool:
-        usable = self.target.is_hopper and self.picker.backend != "library" and len(shape(node)) == 2
-        return usable and bool(node.args[-1]) and (hint(shape(node)[0])) > FEW_TOKENS
+    def present(self, *targets: Any) -> list[fx.Node]:
+        nodes = (node for node in self.graph.nodes if node.target in targets and node.users)
+        return [node for node in nodes if value(node.all_input_nodes[0]).device == self.device]
+
+    def matmuls(self, *kernels: table.Kernel) -> list[fx.Node]:
+        return [node for node in self.present(ops.scaled_mm) if node.meta[KERNEL].kernel in kernels]
 
     def _place(self, node: fx.Node) -> None:
         """Gives a node a rank after its inputs', and keeps its users after it."""
@@ -115,7 +100,8 @@ class _Fusion:
                 self._place(new)
 
     def replace(self, region: Region) -> None:
-        results = [result_of(node, region.domain) for node in region.stored]
+        region.check()
+        results = [result_of(node, region.domain) for node in region.outputs]
         self._launch(*_kernel_for(region), results)
         for node in reversed(region.members | dict.fromkeys(results)):
             sources = node.all_input_nodes
@@ -125,112 +111,85 @@ class _Fusion:
                 if source.target is torch.ops.aten.var_mean.correction and not source.users:
                     self.graph.erase_node(source)
 
-    def stream(self, matmuls: Iterable[fx.Node]) -> None:
-        """Gives each input's few-token matmuls one launch, where that kernel is the pick for them."""
-        groups: dict[Hashable, list[fx.Node]] = {}
-        for node in matmuls:
-            a, a_scale, b, _, bias, *rest = cast(Any, node.args)
-            # A sibling whose weight waits for another's result would close a loop.
-            waits = node if not _is_from_inputs(node.all_input_nodes[2:]) else None
-            if len(shape(node)) == 2 and isinstance(extent(shape(first_input(node))[-1]), int):
-                kinds = [isinstance(each, fx.Node) and value(each).dtype for each in (b, bias)]
-                groups.setdefault((a, a_scale, waits, *kinds, *rest), []).append(node)
-        for group in groups.values():
-            tokens, _, depth = _example(group[0])
-            a, a_scale, _, _, bias, dtype, fast = cast(Any, group[0].args)
-            together = (tokens, sum(_example(node)[1] for node in group), depth)
-            tile = self.picker.pick(together, self.target, fast=fast, batched=False)
-            if tile and not tile.tma and all(isinstance(extent(shape(node)[-1]), int) for node in group):
-                inputs = [a, a_scale, *(arg for node in group for arg in node.args[2:5] if isinstance(arg, fx.Node))]
-                kernel = functools.partial(streaming.run, tile=tile, dtype=dtype, has_bias=bias is not None)
-                self._launch(kernel, inputs, range(len(inputs)), group)
-
-    def sums(self, additions: Iterable[fx.Node]) -> None:
-        for node in additions:
-            if any(user.meta.get(RULE) == SUM_RULE for user in node.users):
-                continue
-            terms = _terms(node)
-            if self.target.is_hopper and all(term.target is ops.scaled_mm and len(term.users) == 1 for term in terms):
-                inputs = [cast(fx.Node, arg) for term in terms for arg in term.args[:4]]
-                kernel = functools.partial(summed.run, dtype=value(node).dtype)
+    def sums(self) -> None:
+        for node in self.present(ops.add_products):
+            terms = node.all_input_nodes
+            if all(term.meta[KERNEL].kernel == table.SUMMED for term in terms):
+                inputs = [operand for term in terms for operand in arguments(term)[:4]]
+                blocks = [arguments(term).a_block for term in terms]
+                kernel = functools.partial(summed.run, dtype=value(node).dtype, blocks=blocks)
                 self._launch(kernel, inputs, range(len(inputs)), [node])
-                self._erase_unused(node)
+                for old in (node, *terms):
+                    self.graph.erase_node(old)
 
-    def _erase_unused(self, node: fx.Node) -> None:
-        sources = node.all_input_nodes
-        if not node.users:
-            self.graph.erase_node(node)
-            for source in sources:
-                self._erase_unused(source)
+    def casts(self) -> None:
+        finder = RegionFinder(self.rank, set(self.matmuls(table.WRITES_FP8)).__contains__)
+        roots, deferred = self.present(*ROOTS), set()
+        # A cast that a later kernel can do from inputs that it holds anyway goes last, and so do its transposes.
+        for root in roots:
+            feeds_more = any(user.target in ROOTS for user in root.users)
+            if first_input(root) in deferred or (feeds_more and finder.is_better_deferred(root)):
+                deferred.add(root)
+        for root in sorted(roots, key=deferred.__contains__):
+            if root.users and (region := finder.around(root)):
+                self.replace(region)
 
-    def common_scales(self, nodes: Iterable[fx.Node]) -> None:
-        ready = [n for n in nodes if len(shape(n)) == 2 and _is_from_inputs(n.all_input_nodes)]
+    def largest_scales(self) -> None:
+        ready = [n for n in self.present(ops.common_scale) if len(shape(n)) == 2 and is_from_inputs(n.all_input_nodes)]
         for first in range(0, len(ready), largest_scale.MOST_WEIGHTS):
             group = ready[first : first + largest_scale.MOST_WEIGHTS]
             kernel = functools.partial(largest_scale.run, lengths=[shape(node)[0] for node in group])
             self._launch(kernel, [first_input(node) for node in group], range(len(group)), group)
 
-    def epilogues(self, matmuls: Iterable[fx.Node]) -> None:
-        finder = RegionFinder(self.rank, self.is_fusable)
+    def epilogues(self) -> None:
+        """Where partitioning has put an epilogue out of reach, the same kernel runs with only scales and bias."""
+        matmuls = self.matmuls(table.EPILOGUE, table.WRITES_FP8)
+        finder = RegionFinder(self.rank, set(matmuls).__contains__)
         for node in matmuls:
-            depth = _example(node)[2]
-            if self.picker.chooses_freely and node.users and self.is_fusable(node) and depth <= DEEPEST_EPILOGUE:
-                region = finder.grow_from_matmul(node)
-                if region and warp_specialized.takes(translate(region)[0]) and probe.specializes(value(node).device):
-                    self.replace(region)
+            if node.users:
+                self.replace(finder.epilogue_of(node) or finder.alone(node))
 
-    def regions(self, seeds: Sequence[fx.Node]) -> None:
-        finder = RegionFinder(self.rank, self.is_fusable)
-        # A cast that may ride in a later one's kernel waits for that, and so does what follows from its bytes.
-        waiting = set()
-        for seed in seeds:
-            if first_input(seed) in waiting or (
-                any(user.target in SEEDS for user in seed.users) and finder.may_ride(seed)
-            ):
-                waiting.add(seed)
-        for seed in sorted(seeds, key=waiting.__contains__):
-            region = finder.grow(seed) if seed.users else None
-            if region is not None:
-                self.replace(region)
+    def streams(self) -> None:
+        for group in by_input(self.matmuls(table.STREAMING)):
+            mm, tile = arguments(group[0]), group[0].meta[KERNEL].tile
+            inputs = [mm.a, mm.a_scale, *(each for node in group for each in arguments(node)[2:5] if each)]
+            kernel = functools.partial(
+                streaming.run, tile=tile, dtype=mm.dtype, has_bias=bool(mm.bias), formats=(mm.a_block, mm.b_block)
+            )
+            self._launch(kernel, inputs, range(len(inputs)), group)
+
+    def alignments(self) -> None:
+        for node in self.present(ops.align):
+            node.target = _kernel_target(align.run, value(node), self.target)
+            node.args = (node.args[0], *node.args[1])  # type: ignore[misc]
 
 
-def _lower_matmul(node: fx.Node, target: Target, picker: Picker) -> None:
-    example = _example(node)
+def _lower_matmul(node: fx.Node, target: Target, picker: table.Picker) -> None:
+    choice, example = node.meta[KERNEL], problem_of(node).shape
 
     def fp8_mm(*args: Any) -> Any:
-        return lowering.lower(list(args[:5]), args[5], args[6], example, target, picker)
+        return lowering.lower(ops.ScaledMatmul(*args), choice, example, target, picker)
 
     node.target = as_lowering(fp8_mm, value(node))
 
 
-def fuse(
-    graph: fx.Graph, target_of: Callable[[torch.device], Target | None], picker: Picker, own_kernels: bool
-) -> None:
-    """`target_of` gives the card behind a device, or None where the ops are to stay calls of their twins."""
-    ours = [node for node in graph.nodes if node.target in ops.REFERENCES]
-    for device in {value(first_input(node)).device for node in ours}:
-        target = target_of(device)
-        if target is None:
+def fuse(graph: fx.Graph, target_of: Callable[[torch.device], Target | None], picker: table.Picker) -> None:
+    """`target_of` gives the card behind a device, or None where the ops are to stay calls of their references."""
+    choose_kernels(graph, target_of, picker, joint=False)  # for a plan that was made for no card
+    for device in {value(node.all_input_nodes[0]).device for node in graph.nodes if node.target in ops.REFERENCES}:
+        if (target := target_of(device)) is None:
             continue
-
-        def present(*targets: Any, device: torch.device = device) -> list[fx.Node]:
-            return [
-                n for n in graph.nodes if n.target in targets and n.users and value(first_input(n)).device == device
-            ]
-
-        if own_kernels:
-            fusion = _Fusion(graph, target, picker)
-            fusion.sums([n for n in graph.nodes if n.meta.get(RULE) == SUM_RULE and value(n).device == device])
-            fusion.regions(present(*SEEDS))
-            fusion.common_scales(present(ops.common_scale))
-            fusion.epilogues(present(ops.scaled_mm))
-            fusion.stream(present(ops.scaled_mm))
+        fusion = _Fusion(graph, device, target)
+        if picker.own_kernels:
+            fusion.sums()
+            fusion.casts()
+            fusion.largest_scales()
+            fusion.epilogues()
+            fusion.streams()
             stable_topological_sort(graph)
-            for node in present(ops.align):
-                node.target = _kernel_target(align.run, value(node), target)
-                node.args = (node.args[0], *node.args[1])  # type: ignore[misc]
-        for node in present(ops.scaled_mm):
+            fusion.alignments()
+        for node in fusion.present(ops.scaled_mm):
             _lower_matmul(node, target, picker)
-        for node in present(*ops.REFERENCES):
+        for node in fusion.present(*ops.REFERENCES):
             inline(node, ops.REFERENCES[node.target])
-        graph.eliminate_dead_code()
+        graph.eliminate_dead_code()  # which first checks that each node comes after its inputs

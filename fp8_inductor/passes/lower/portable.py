@@ -12,22 +12,20 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from fp8_inductor.internals import select_decomp_table
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.matmul import torch_mm
-from fp8_inductor.kernels.matmul.grouped import grouped_scaled_mm
 from fp8_inductor.passes.graph.builder import fake_mode, value
-from fp8_inductor.passes.graph.nodes import first_input
 
 
-def _widened_mm(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Any, dtype: Any, _: bool) -> Tensor:
+def _widened_mm(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Any, dtype: Any, *_: Any) -> Tensor:
     """bf16 holds every FP8 value exactly."""
     product = (a.bfloat16() @ b.bfloat16().mT) * b_scale.mT * a_scale
     return (product if bias is None else product + bias).to(dtype)
 
 
-def _widened_grouped_mm(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, ends: Tensor, _: bool) -> Tensor:
+def _widened_grouped_mm(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, ends: Tensor, *_: Any) -> Tensor:
     return torch._grouped_mm((a.float() * a_scale).bfloat16(), (b.float() * b_scale).bfloat16().mT, ends)
 
 
-_WITHOUT_FP8_MATMULS = {ops.scaled_mm: _widened_mm, grouped_scaled_mm: _widened_grouped_mm}
+_WITHOUT_FP8_MATMULS = {ops.scaled_mm: _widened_mm, ops.grouped_scaled_mm: _widened_grouped_mm}
 
 
 def inline(node: fx.Node, function: Callable[..., Any]) -> None:
@@ -51,6 +49,6 @@ def spell_out(graph: fx.Graph, fp8_matmuls: bool = True) -> None:
     matmuls: dict[Any, Any] = {ops.scaled_mm: torch_mm.scaled_mm} if fp8_matmuls else _WITHOUT_FP8_MATMULS
     functions = ops.REFERENCES | matmuls
     for node in list(graph.nodes):
-        if node.target in functions and (value(first_input(node)).is_cuda or not fp8_matmuls):
+        if node.target in functions and (value(node.all_input_nodes[0]).is_cuda or not fp8_matmuls):
             inline(node, functions[node.target])
     graph.eliminate_dead_code()

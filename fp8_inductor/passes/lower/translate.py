@@ -13,12 +13,15 @@ from torch import fx
 
 from fp8_inductor.internals import inductor_config
 from fp8_inductor.kernels import ops
-from fp8_inductor.kernels.codegen.pointwise import FP8
 from fp8_inductor.kernels.codegen.program import Extent, Output, Program, Source, Value, apply, constant
+from fp8_inductor.kernels.codegen.simplify import divide, folded, power, reciprocal, tanh_by_sigmoid
+from fp8_inductor.kernels.formats import FP8
 from fp8_inductor.passes.graph.builder import value
-from fp8_inductor.passes.graph.nodes import Size, aten, first_input, hint, same, shape
-from fp8_inductor.passes.lower.domain import CONSTANTS, COPIES, VIEWS, is_stacking, is_statistic, op_name
-from fp8_inductor.passes.lower.regions import Region, measures, result_of
+from fp8_inductor.passes.graph.nodes import Size, aten, first_input, hint, op, same, shape
+from fp8_inductor.passes.lower.domain import CONSTANTS, COPIES, OURS, VIEWS, is_stacking, is_statistic
+from fp8_inductor.passes.lower.outputs import result_of
+from fp8_inductor.passes.lower.regions import Region
+from fp8_inductor.passes.lower.scales import measures
 
 _HALF = (torch.float16, torch.bfloat16)
 _KINDS = {(True, True): "full", (True, False): "row", (False, True): "column", (False, False): "scalar"}
@@ -26,57 +29,6 @@ _KINDS = {(True, True): "full", (True, False): "row", (False, True): "column", (
 
 def extent(size: Size) -> Extent:
     return size if isinstance(size, int) else int(size) if size.node.expr.is_number else size.node.expr
-
-
-def _reciprocal(x: Value) -> Value:
-    """SiLU reaches us as x / (exp(-x) + 1), and a sigmoid is cheaper than that."""
-    if x.op == "add":
-        for power, one in (x.args, x.args[::-1]):
-            if power.op == "exp" and power.args[0].op == "neg" and one.op == "constant" and one.detail == 1:
-                return apply("sigmoid", power.args[0].args)
-    return apply("reciprocal", [x])
-
-
-def _divide(a: Value, b: Value) -> Value:
-    """One reciprocal per row is cheaper than a division per element."""
-    inverse = _reciprocal(b)
-    if inverse.op == "sigmoid" or (a.columns and not b.columns):
-        return apply("mul", [a, inverse])
-    return apply("div", [a, b])
-
-
-def _power(x: Value, exponent: float) -> Value:
-    if abs(exponent) == 0.5:
-        return apply("sqrt" if exponent > 0 else "rsqrt", [x])
-    result = x
-    for _ in range(int(abs(exponent)) - 1):
-        result = apply("mul", [result, x])
-    return result if exponent > 0 else apply("reciprocal", [result])
-
-
-def _split_off_number(x: Value, op: str) -> tuple[Value, float | None]:
-    if x.op == op and x.args[1].op == "constant":
-        return x.args[0], x.args[1].detail
-    return x, None
-
-
-def _tanh_by_sigmoid(x: Value) -> Value:
-    """For GELU, whose tail is 1 + tanh(x): the hardware's own tanh is good to 11 bits, and that would keep none."""
-    core, factor = _split_off_number(x, "mul")
-    sigmoid = apply("sigmoid", [apply("mul", [core, constant(2 * (1 if factor is None else factor))])])
-    return apply("add", [apply("mul", [sigmoid, constant(2)]), constant(-1)])
-
-
-def _folded(op: str, a: Value, b: Value) -> Value:
-    """Takes back the two steps after `_tanh_by_sigmoid`'s sigmoid, where GELU's own 1 and 0.5 undo them."""
-    (left, first), (right, second) = _split_off_number(a, op), _split_off_number(b, op)
-    if op == "add" and first == -1 and b.op == "constant" and b.detail == 1:
-        doubled, factor = _split_off_number(left, "mul")
-        if doubled.op == "sigmoid" and factor == 2:
-            return left
-    if op == "mul" and first == 0.5 and second == 2 and right.op == "sigmoid":
-        return apply("mul", [left, right])
-    return apply(op, [a, b])
 
 
 def _is_half(x: Value) -> bool:
@@ -108,7 +60,7 @@ class _Translation:
         return self.values[arg] if arg in self.region.members else self.load(arg, user)
 
     def mean(self, x: Value, count: float) -> Value:
-        return _divide(apply("row_sum", [x]), constant(count))
+        return divide(apply("row_sum", [x]), constant(count))
 
     def statistic(self, node: fx.Node) -> Value:
         both = first_input(node)
@@ -122,16 +74,15 @@ class _Translation:
         if node.args[1] == 1:
             return mean
         correction: Any = both.kwargs.get("correction")
-        return self.mean(_power(apply("sub", [x, mean]), 2), width - (1 if correction is None else correction))
+        return self.mean(power(apply("sub", [x, mean]), 2), width - (1 if correction is None else correction))
 
     def matmul(self, node: fx.Node) -> Value:
-        a, a_scale, b, b_scale, bias = node.args[:5]
-        assert isinstance(a, fx.Node) and isinstance(b, fx.Node) and isinstance(b_scale, fx.Node)
-        total = Value("dot", (), torch.float32, True, True, (self.index(a), self.index(b)))
-        source = Source(self.index(b_scale), transposed=True)
-        by_column = Value("load", (), torch.float32, False, not same(shape(b_scale)[0], 1), (source,))
-        total = apply("mul", [apply("mul", [total, by_column]), self.operand(a_scale, node)])
-        return total if bias is None else apply("add", [total, self.operand(bias, node)])
+        mm = ops.ScaledMatmul(*node.args)  # type: ignore[arg-type]
+        total = Value("dot", (), torch.float32, True, True, (self.index(mm.a), self.index(mm.b)))
+        source = Source(self.index(mm.b_scale), transposed=True)
+        by_column = Value("load", (), torch.float32, False, mm.b_block == "row", (source,))
+        total = apply("mul", [apply("mul", [total, by_column]), self.operand(mm.a_scale, node)])
+        return total if mm.bias is None else apply("add", [total, self.operand(mm.bias, node)])
 
     def concatenation(self, node: fx.Node) -> Value:
         sources, start = [], 0
@@ -144,47 +95,57 @@ class _Translation:
 
     def compute(self, node: fx.Node) -> Value:
         target, dtype = node.target, value(node).dtype
-        args: Any = node.args
         if target in CONSTANTS:
-            return constant(torch.tensor(args[-1], dtype=torch.float64).to(dtype).item(), dtype)
+            return constant(torch.tensor(node.args[-1], dtype=torch.float64).to(dtype).item(), dtype)
         if target is ops.scaled_mm:
             return self.matmul(node)
         if target is aten.cat.default:
             return self.concatenation(node)
         if is_statistic(node):
             return self.statistic(node)
-        x = self.operand(args[0], node)
+        x = self.operand(node.args[0], node)
         if target in VIEWS or target is ops.transpose or self.domain.is_column_sum(node):
-            return x
+            return x  # a transpose and a column sum happen as the output is stored
         if target in COPIES:
             return x if x.dtype == dtype else apply("copy", [x])
-        if target is aten.any.dim:
-            return apply("gt", [apply("row_max", [apply("abs", [x])]), constant(0)], dtype)
-        if target is aten.mean.dim:
-            return self.mean(x, self.domain.width)
         if self.domain.is_row_reduction(node):
-            return apply("row_max" if target is aten.amax.default else "row_sum", [x])
-        if target is aten.pow.Tensor_Scalar:
-            return _power(x, args[1])
-        if target is ops.scale_for:
-            return apply("scale_for", [x], detail=args[1:])
-        if target is ops.cast:
+            return self.row_reduction(node, x)
+        return self.scaling(node, x) if target in OURS else self.arithmetic(node, x)
+
+    def row_reduction(self, node: fx.Node, x: Value) -> Value:
+        if node.target is aten.any.dim:
+            return apply("gt", [apply("row_max", [apply("abs", [x])]), constant(0)], value(node).dtype)
+        if node.target is aten.mean.dim:
+            return self.mean(x, self.domain.width)
+        return apply("row_max" if node.target is aten.amax.default else "row_sum", [x])
+
+    def scaling(self, node: fx.Node, x: Value) -> Value:
+        """One of our own elementwise ops."""
+        if node.target is ops.scale_for:
+            return apply("scale_for", [x], detail=node.args[1:])
+        name, other = node.target.overloadpacket.__name__, self.operand(node.args[1], node)  # type: ignore[union-attr]
+        if node.target is ops.cast:
             # Under a measured scale, an infinity has made the scale NaN already.
-            return apply(
-                "rescale" if measures(node) else "cast", [x, apply("invert", [self.operand(args[1], node)])], dtype
-            )
-        operands = [self.operand(arg, node) for arg in args]
+            name, other = "rescale" if measures(node) else "cast", apply("invert", [other])
+        return apply(name, [x, other], value(node).dtype)
+
+    def arithmetic(self, node: fx.Node, x: Value) -> Value:
+        name, dtype = op(node), value(node).dtype
+        operands = [x, *(self.operand(arg, node) for arg in node.args[1:])]
         if dtype == torch.bool:
-            operands = [self.as_compared(operand, node) for operand in operands]
-        if op_name(node) == "tanh" and any(op_name(user) == "add" and 1 in user.args[1:] for user in node.users):
-            return _tanh_by_sigmoid(*operands)
-        if op_name(node) == "add" and operands[0].op == "erf" and args[1] == 1:
-            return apply("one_plus_erf", operands[0].args)
-        if op_name(node) in ("add", "mul") and dtype != torch.bool:
-            return _folded(op_name(node), *operands)
-        if op_name(node) == "reciprocal":
-            return _reciprocal(*operands)
-        return _divide(*operands) if op_name(node) == "div" else apply(op_name(node), operands, dtype)
+            return apply(name, [self.as_compared(operand, node) for operand in operands], dtype)
+        match name:
+            case "pow":
+                return power(x, operands[1].detail)
+            case "tanh" if any(op(user) == "add" and 1 in user.args[1:] for user in node.users):
+                return tanh_by_sigmoid(x)
+            case "add" | "mul":
+                return folded(name, *operands)
+            case "reciprocal":
+                return reciprocal(x)
+            case "div":
+                return divide(*operands)
+        return apply(name, operands, dtype)
 
     @staticmethod
     def as_compared(operand: Value, node: fx.Node) -> Value:
@@ -198,7 +159,7 @@ class _Translation:
         result, dtype = self.compute(node), value(node).dtype
         exact = node.target in VIEWS or result.op in ("load", "constant", "round") or self.domain.is_column_sum(node)
         # A matmul's result is always rounded, so that a forward has the same bits whether or not it is kept.
-        rounded = node in self.region.stored or node.target is ops.scaled_mm or inductor_config.emulate_precision_casts
+        rounded = node in self.region.outputs or node.target is ops.scaled_mm or inductor_config.emulate_precision_casts
         self.values[node] = apply("round", [result], dtype) if rounded and dtype in _HALF and not exact else result
 
     def output(self, node: fx.Node) -> Output:
@@ -214,10 +175,10 @@ class _Translation:
 
 
 def translate(region: Region) -> tuple[Program, list[fx.Node]]:
-    """The program, whose outputs are the region's stored nodes, and the nodes that are its inputs."""
+    """The program, whose outputs are the region's outputs, and the nodes that are its inputs."""
     work = _Translation(region)
     for node in region.members:
         work.add(node)
     domain = region.domain
-    outputs = tuple(map(work.output, region.stored))
+    outputs = tuple(map(work.output, region.outputs))
     return Program(extent(domain.rows), hint(domain.rows) or 1, domain.width, outputs), list(work.inputs)

@@ -11,14 +11,13 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 
 import torch
 from torch import fx
 
 from fp8_inductor.kernels import ops
-from fp8_inductor.names import dotted
 from fp8_inductor.passes.graph.builder import value
 from fp8_inductor.passes.graph.inputs import Input
 from fp8_inductor.passes.graph.nodes import (
@@ -27,6 +26,7 @@ from fp8_inductor.passes.graph.nodes import (
     Size,
     aten,
     first_input,
+    identity,
     is_backward,
     is_rounding,
     origin,
@@ -34,6 +34,7 @@ from fp8_inductor.passes.graph.nodes import (
     same,
     shape,
 )
+from fp8_inductor.passes.graph.source import module_name
 
 # The position of each op's left operand.
 MATMULS: dict[object, int] = {aten.mm.default: 0, aten.bmm.default: 0, aten.addmm.default: 1, aten.baddbmm.default: 1}
@@ -60,6 +61,11 @@ class Matrix:
     @property
     def columns(self) -> Size:
         return self.T.rows
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for matrices that hold the same values in the same places."""
+        return identity(self.node), self.transposed
 
 
 @dataclass(frozen=True)
@@ -95,6 +101,10 @@ class Linear:
     def sizes(self) -> tuple[Size, Size, Size]:
         """M, N and K of the forward matmul."""
         return self.input.rows * (1 if self.is_batched else self.batch), self.weight.rows, self.input.columns
+
+    def sizes_in(self, role: str) -> tuple[Size, Size, Size]:
+        m, n, k = self.sizes
+        return {"forward": (m, n, k), "dgrad": (m, k, n), "wgrad": (n, k, m)}[role]
 
     @property
     def names(self) -> list[str]:
@@ -155,11 +165,6 @@ def stored_weight(linear: Linear) -> fx.Node | None:
     return source if usable else None
 
 
-def module_name(node: fx.Node) -> str:
-    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
-    return dotted(next(reversed(stack.values()))[0]) if stack else ""
-
-
 def _parameter(matrix: Matrix, weights: dict[fx.Node, Input]) -> Input | None:
     """What a weight comes from. Whole matrices picked from a stack of them, as experts are, are still weights."""
     source = origin(matrix.node)
@@ -198,11 +203,13 @@ def _backward(node: fx.Node, linear: Linear) -> Matmul | None:
     return None
 
 
-def match(
-    graph: fx.Graph, weights: dict[fx.Node, Input], targets: Collection[object] = MATMULS
-) -> tuple[list[Linear], list[fx.Node]]:
-    """The graph's linears, and the backward matmuls that belong to none."""
-    linears, strays = [], []
+def bias(node: fx.Node) -> fx.Node | None:
+    return first_input(node) if MATMULS.get(node.target) else None
+
+
+def match(graph: fx.Graph, weights: dict[fx.Node, Input], targets: Collection[object] = MATMULS) -> list[Linear]:
+    """The graph's linears. A backward matmul may belong to none."""
+    linears = []
     by_sequence: dict[object, list[Linear]] = defaultdict(list)
     for node in graph.nodes:
         if node.target not in targets or not isinstance(value(node), torch.Tensor):
@@ -217,6 +224,4 @@ def match(
             if matmul and all(matmul.role != known.role for known in linear.matmuls):
                 linear.matmuls.append(matmul)
                 break
-        else:
-            strays.append(node)
-    return linears, strays
+    return linears

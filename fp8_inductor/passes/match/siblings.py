@@ -20,7 +20,6 @@ from fp8_inductor.passes.graph.nodes import (
     RESHAPES,
     aten,
     depends_on_data,
-    first_input,
     is_backward,
     is_tensor,
     is_view,
@@ -28,7 +27,7 @@ from fp8_inductor.passes.graph.nodes import (
     same,
     shape,
 )
-from fp8_inductor.passes.match.linears import MATMULS, Linear, Matmul
+from fp8_inductor.passes.match.linears import MATMULS, Linear, Matmul, bias
 
 _MOST_SIBLINGS = 3
 
@@ -61,11 +60,8 @@ def takes_any_strides(reader: fx.Node) -> bool:
 
 def _is_plain(linear: Linear, matmul: Matmul) -> bool:
     node = matmul.node
-    return len(shape(node)) == 2 and not (matmul.swapped or node.kwargs or depends_on_data(linear.sizes[0]))
-
-
-def bias(node: fx.Node) -> fx.Node | None:
-    return first_input(node) if MATMULS[node.target] else None
+    is_dense = node.target in MATMULS and len(shape(node)) == 2
+    return is_dense and not (matmul.swapped or node.kwargs or depends_on_data(linear.sizes[0]))
 
 
 def forward_kind(linear: Linear, weights: Collection[fx.Node]) -> Hashable | None:

@@ -37,6 +37,7 @@ class Work:
     trainable: bool
     fused_input: bool  # the input's cast runs inside a kernel that would run anyway
     siblings: int  # how many linears share that cast
+    grouped: bool = False  # each matrix of the batch is an expert's
     looped: bool = False  # a batch that goes through the library, which takes one matrix at a time
 
 

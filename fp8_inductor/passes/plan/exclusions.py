@@ -7,12 +7,13 @@ from collections.abc import Sequence
 import torch
 from torch import fx
 
-from fp8_inductor.kernels.reference import ALIGNMENT
+from fp8_inductor.kernels.formats import ALIGNMENT
 from fp8_inductor.names import MOST_EXPERTS, is_adapter_name, is_adapter_size, is_head_name, is_head_size
 from fp8_inductor.passes.graph.builder import value
 from fp8_inductor.passes.graph.inputs import Input
 from fp8_inductor.passes.graph.nodes import aten, depends_on_data, first_input, hint, origin, same, shape
-from fp8_inductor.passes.match.linears import Linear, module_name
+from fp8_inductor.passes.graph.source import module_name
+from fp8_inductor.passes.match.linears import Linear
 from fp8_inductor.passes.match.producers import producer
 from fp8_inductor.passes.match.uses import Use, find_updates, find_uses
 

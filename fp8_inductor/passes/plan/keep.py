@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from torch import fx
 
-from fp8_inductor.internals import functorch_config
-from fp8_inductor.kernels import ops
 from fp8_inductor.passes.graph.builder import value
 from fp8_inductor.passes.graph.inputs import Input
+from fp8_inductor.passes.graph.mutation import mutated_inputs
 from fp8_inductor.passes.graph.nodes import (
     first_input,
     hint,
@@ -21,7 +20,7 @@ from fp8_inductor.passes.graph.nodes import (
     shape,
 )
 
-_LONGEST_RECIPE = 32
+_MOST_STEPS = 32
 _MOST_TENSORS_READ = 2  # a gated activation's two; more would cost more time than the memory is worth
 
 
@@ -33,17 +32,11 @@ def _is_from_an_input(node: fx.Node) -> bool:
     return source.op == "placeholder" and value(source).dtype.itemsize <= value(node).dtype.itemsize
 
 
-class Keeper:
+class KeptValues:
     """Knows which forward values backward needs anyway, once the matmuls in `converted` no longer ask for theirs."""
 
-    def __init__(
-        self,
-        graph: fx.Graph,
-        converted: Collection[fx.Node],
-        weights: dict[fx.Node, Input],
-        mutated: Collection[fx.Node],
-    ) -> None:
-        self._weights, self._mutated = weights, mutated
+    def __init__(self, graph: fx.Graph, converted: Collection[fx.Node], weights: dict[fx.Node, Input]) -> None:
+        self._weights, self._mutated = weights, mutated_inputs(graph)
         self._needed = {
             origin(source)
             for node in graph.nodes
@@ -58,7 +51,7 @@ class Keeper:
         is_state = source in self._weights and self._weights[source].buffer
         return source not in self._mutated and (not is_state or source in self._needed)
 
-    def recipe(self, target: fx.Node) -> list[fx.Node] | None:
+    def steps_to(self, target: fx.Node) -> list[fx.Node] | None:
         """The pointwise nodes that make `target` from what is kept anyway, or None if there is no such way."""
         size = hint(value(target).numel())
         steps: list[fx.Node] = []
@@ -74,33 +67,10 @@ class Keeper:
                 read.add(node)
                 steps += [node] if node not in self._weights and _is_from_an_input(node) else []
                 continue
-            if not (is_copy(node) or is_pointwise(node)) or len(steps) == _LONGEST_RECIPE:
+            if not (is_copy(node) or is_pointwise(node)) or len(steps) == _MOST_STEPS:
                 return None
             steps.append(node)
             fresh = [source for source in node.all_input_nodes if source not in seen]
             seen.update(fresh)
             pending += fresh
         return steps if len(read) <= _MOST_TENSORS_READ else None
-
-
-def credit_memory_budget(graph: fx.Graph, kept: Mapping[fx.Node, bool]) -> None:
-    """Makes `activation_memory_budget` mean about the bytes that it means without FP8.
-
-    The budget is a share of what backward keeps by default, and FP8 has cut that already. Taken of the smaller amount,
-    a mild budget could be met only by running matmuls again. `kept` has each cast input, and whether its bytes stay.
-    """
-    budget = functorch_config.activation_memory_budget
-    if not 0 < budget < 1 or any("memory_budget" in node.meta for node in graph.nodes):
-        return
-    forward = [node for node in graph.nodes if node.op == "call_function" and not is_backward(node) and is_tensor(node)]
-    opaque = [node for node in forward if not (is_copy(node) or is_pointwise(node) or node.target is ops.cast)]
-    in_fp8 = sum(_bytes(cast) for cast, stays in kept.items() if stays)
-    at_most = sum(map(_bytes, opaque)) + in_fp8
-    sources = {origin(first_input(cast)) for cast in kept}
-    freed = sum(_bytes(source) for source in sources if is_pointwise(source)) - in_fp8
-    if freed > 0:
-        next(iter(graph.nodes)).meta["memory_budget"] = min(1.0, budget * (1 + freed / max(1, at_most)))
-
-
-def _bytes(node: fx.Node) -> int:
-    return hint(value(node).numel()) * int(value(node).dtype.itemsize)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -10,12 +9,11 @@ import torch
 from torch import fx
 
 from fp8_inductor.internals import enable_python_dispatcher
+from fp8_inductor.kernels import ops
 from fp8_inductor.passes.graph.builder import Builder, fake_mode, value
 from fp8_inductor.passes.graph.nodes import CONVERT, aten, first_input, is_backward, is_rounding
 from fp8_inductor.passes.graph.transaction import detach
 from fp8_inductor.passes.match.siblings import as_term, takes_any_strides, views_and_readers
-
-SUM_RULE = "sum input gradients"
 
 
 def stacked(build: Builder, parts: Sequence[fx.Node]) -> fx.Node:
@@ -30,7 +28,7 @@ def split(build: Builder, node: fx.Node, dim: int, lengths: Sequence[int]) -> li
     return [build(aten.slice.Tensor, node, dim, start, start + n) for start, n in zip(starts, lengths, strict=True)]
 
 
-def restrided_views(old: fx.Node, new: fx.Node) -> dict[fx.Node, Any] | None:
+def _restrided_views(old: fx.Node, new: fx.Node) -> dict[fx.Node, Any] | None:
     """The value of each view of `old` once `new` stands for it, or None if its strides rule one of them out."""
     values: dict[fx.Node, Any] = {old: value(new)}
     for view in views_and_readers(old)[0]:
@@ -41,6 +39,12 @@ def restrided_views(old: fx.Node, new: fx.Node) -> dict[fx.Node, Any] | None:
         except (RuntimeError, ValueError):
             return None
     return values
+
+
+def update_strides(old: fx.Node, new: fx.Node) -> None:
+    """Columns of a joined result have a longer stride than the result that they replace, and so will its views."""
+    for view, restrided in (_restrided_views(old, new) or {}).items():
+        view.meta["val"] = restrided
 
 
 def results(
@@ -56,13 +60,13 @@ def results(
     kept = [any(is_backward(each) and each not in gone for each in users) for users in readers]
     chosen = []
     for old, part, users in zip(olds, parts, readers, strict=True):
-        fits = any(kept) == all(kept) and all(map(takes_any_strides, users)) and restrided_views(old, part)
+        fits = any(kept) == all(kept) and all(map(takes_any_strides, users)) and _restrided_views(old, part)
         chosen.append(part if fits else build(aten.clone.default, part, memory_format=torch.contiguous_format))
     return chosen
 
 
 def add_up(matmuls: Sequence[fx.Node]) -> None:
-    """Adds results that are terms of one sum to each other first, where `fuse` can see them."""
+    """Adds results that are terms of one sum to each other first, in an op that one kernel can stand for."""
     *others, last = matmuls
     for matmul in others:
         found = as_term(matmul)
@@ -71,6 +75,6 @@ def add_up(matmuls: Sequence[fx.Node]) -> None:
         total.replace_all_uses_with(next(other for other in total.all_input_nodes if other is not term))
         detach(total)
     users = list(last.users)
-    joined = functools.reduce(functools.partial(Builder(last, SUM_RULE), aten.add.Tensor), matmuls)
+    joined = Builder(last, "sum input gradients")(ops.add_products, list(matmuls))
     for user in users:
         user.replace_input_with(last, joined)

@@ -1,0 +1,129 @@
+"""Runs conversions on a graph. It alone rolls a failed one back, records faults, and calls the observers."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+import torch
+from torch import fx
+
+from fp8_inductor.internals import stable_topological_sort
+from fp8_inductor.kernels.cards.targets import Target, card_of
+from fp8_inductor.kernels.matmul.table import KernelChoice
+from fp8_inductor.names import matches
+from fp8_inductor.options import Options
+from fp8_inductor.passes.checks import check_formats
+from fp8_inductor.passes.graph.builder import MATMUL, SERVES
+from fp8_inductor.passes.graph.inputs import Input, find_weights, is_subgraph, locate_inputs
+from fp8_inductor.passes.graph.nodes import is_backward, is_tensor
+from fp8_inductor.passes.graph.transaction import transaction
+from fp8_inductor.passes.lower.choose import KERNEL, choose_kernels
+from fp8_inductor.passes.plan.decision import Decision
+from fp8_inductor.passes.plan.describe import describe_left, describe_other
+from fp8_inductor.passes.plan.devices import target_for
+from fp8_inductor.passes.plan.planner import Planner
+from fp8_inductor.passes.rewrite.conversion import Conversion
+from fp8_inductor.reporting.records import GraphRecord, cause_of
+
+log = logging.getLogger("fp8_inductor")
+
+
+class Observer(Protocol):
+    def converting(
+        self, name: str, graph: fx.Graph, decisions: Sequence[Decision]
+    ) -> contextlib.AbstractContextManager[None]:
+        """A context around the one step that changes the joint graph."""
+
+
+class Driver:
+    def __init__(self, options: Options, inputs: Sequence[Input], observers: Sequence[Observer]) -> None:
+        self.options, self.inputs, self.observers = options, inputs, observers
+        self.record = GraphRecord(patterns={f"{key} {glob!r}": False for key, glob in options.patterns})
+        self.ran = self.only_plans = False
+        self._knows_inputs = not inputs
+
+    def begin(self, graph: fx.Graph) -> None:
+        self.ran = True
+        self._knows_inputs |= bool(locate_inputs(graph, self.inputs))
+        for node in graph.nodes:  # AOTAutograd leaves the backward of a user's own autograd function untagged.
+            untagged = node.op == "call_function" and "partitioner_tag" not in node.meta
+            if untagged and any(is_backward(source) and is_tensor(source) for source in node.all_input_nodes):
+                node.meta["partitioner_tag"] = "is_backward"
+
+    def convert(self, graph: fx.Graph, conversions: Iterable[Conversion]) -> None:
+        for conversion in conversions:
+            if not any(node.target in conversion.targets and MATMUL not in node.meta for node in graph.nodes):
+                continue
+            reason = "it is inside a higher-order op, such as cond"
+            try:
+                if not is_subgraph(graph):
+                    self._run(graph, conversion)
+                    reason = conversion.unmatched
+            except Exception as error:
+                if self.options.strict:
+                    raise
+                log.debug("The %s pass failed", conversion.name, exc_info=True)
+                reason = f"the passes failed: {cause_of(error)}"
+                self.record.faults.append(f"A graph's {conversion.subject} run without FP8, because {reason}")
+            for node in graph.nodes:
+                if conversion.answers_for(node) and MATMUL not in node.meta:
+                    node.meta[MATMUL] = node.name
+                    self.record.matmuls.append(describe_left(node, reason))
+
+    def _run(self, graph: fx.Graph, conversion: Conversion) -> None:
+        weights = find_weights(graph, locate_inputs(graph, self.inputs))
+        linears, neighbours = conversion.match(graph, weights)
+        decisions = Planner(graph, neighbours, weights, conversion.narrow(self.options), conversion).plan(linears)
+        rows = conversion.describe(decisions)
+        with transaction(graph), contextlib.ExitStack() as stack:
+            for matmul in (matmul for linear in linears for matmul in linear.matmuls):
+                matmul.node.meta[MATMUL] = matmul.node.name
+            for observer in self.observers:
+                stack.enter_context(observer.converting(conversion.name, graph, decisions))
+            conversion.rewrite(graph, decisions)
+            check_formats(graph)
+            stable_topological_sort(graph)
+        self.record.matmuls += rows
+        self._note_patterns([name for linear in linears for name in linear.names])
+
+    def target_of(self, device: torch.device) -> Target | None:
+        """Kernels are for the real card, whatever `fp8.target` says, unless they are never to run."""
+        return (None if self.only_plans else card_of(device)) or target_for(device, self.options)
+
+    def choose_kernels(self, graph: fx.Graph) -> None:
+        choose_kernels(graph, self.target_of, self.options.picker(), joint=True)
+        chosen: dict[str, KernelChoice] = {
+            name: node.meta[KERNEL] for node in graph.nodes if KERNEL in node.meta for name in node.meta[SERVES]
+        }
+        for row in self.record.matmuls:
+            if row.fp8 and (choice := chosen.get(row.node)):
+                row.kernel, row.swizzle = str(choice), choice.swizzle
+
+    def list_other_work(self, graph: fx.Graph) -> None:
+        self.record.other += describe_other(graph)
+
+    def finish(self) -> None:
+        """A subgraph's inputs are never described. If no graph's were, torch has changed."""
+        if self.record.matmuls and not self._knows_inputs:
+            reason = f"torch {torch.__version__} does not say which of a graph's inputs are parameters"
+            self.record.faults.append(f"Linears may run without FP8, because {reason}.")
+            for row in self.record.matmuls:
+                row.reason = row.reason and reason
+
+    def _note_patterns(self, names: Sequence[str]) -> None:
+        is_block = not any(part.isdigit() for name in names for part in name.split("."))
+        for key, glob in self.options.patterns:
+            if any(matches(glob, name) for name in names):
+                self.record.patterns[f"{key} {glob!r}"] = True
+                continue
+            parts = glob.split(".")
+            numbered = [i for i, part in enumerate(parts) if part.isdigit()]
+            if numbered and is_block and any(matches(".".join(parts[numbered[-1] + 1 :]) or "*", n) for n in names):
+                self.record.faults.append(
+                    f"{glob!r} in {key} names one layer, but this graph is a block compiled on its own, whose names "
+                    "start inside it and which all blocks share. Leave the layer's number out, or compile that block "
+                    "with options of its own."
+                )

@@ -1,0 +1,107 @@
+"""Turns decisions into the report's records. The kernels are filled in when they have been chosen."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+
+from torch import fx
+
+from fp8_inductor.kernels.formats import E4M3
+from fp8_inductor.passes.graph.builder import value
+from fp8_inductor.passes.graph.nodes import Size, hint, is_backward, is_checkpointed
+from fp8_inductor.passes.graph.source import module_name, source_line
+from fp8_inductor.passes.match.linears import Matmul, operands, stored_weight
+from fp8_inductor.passes.match.producers import producer
+from fp8_inductor.passes.plan.decision import Decision
+from fp8_inductor.reporting.records import MatmulRecord, OperandRecord, OpRecord
+
+_OPERANDS = {"forward": ("input", "weight"), "dgrad": ("grad_output", "weight"), "wgrad": ("grad_output", "input")}
+_OPAQUE = {
+    "scaled_dot_product": "fused attention",
+    "flex_attention": "fused attention",
+    "grouped_mm_": "grouped matmul: only torch's own, on bf16 weights, is converted",
+    "convolution": "convolution",
+}
+
+
+def _size(size: Size) -> int | str:
+    return size if isinstance(size, int) else int(size) if size.node.expr.is_number else str(size)
+
+
+def _operand(decision: Decision, matmul: Matmul, name: str, made_by: Callable[[fx.Node], str]) -> OperandRecord:
+    scale = decision.scales[name]
+    matrix = {"input": decision.linear.input, "grad_output": matmul.grad}.get(name)
+    stored = stored_weight(decision.linear) is not None
+    if stored and name != "input":
+        scale = scale.measured()
+    is_cast_again = name == "weight" and matmul.role == "dgrad" and not stored  # under the largest of its scales
+    return OperandRecord(
+        name,
+        scale.source,
+        "e4m3" if scale.format.dtype == E4M3 else "e5m2",
+        "tensor" if is_cast_again else scale.format.block,
+        scale.pow2,
+        made_by(matrix.node) if matrix else "stored" if stored else "parameter",
+        *(scale.proof.describe() if scale.proof else (f"{scale.given:g}" if scale.given else None, False, [])),
+    )
+
+
+def _kept_bytes(decision: Decision) -> int:
+    tokens, _, inputs = (hint(size) for size in decision.linear.sizes)
+    tokens *= hint(decision.linear.batch) if decision.linear.is_batched else 1
+    if is_checkpointed(decision.linear.node):
+        return 0
+    if not decision.converts("wgrad"):
+        return tokens * inputs * int(value(decision.linear.input.node).dtype.itemsize)
+    scales = 4 * (tokens if decision.scales["input"].format.block == "row" else 1)
+    return scales + (tokens * inputs if decision.recomputed is None else 0)
+
+
+def _describe(decision: Decision, matmul: Matmul, made_by: Callable[[fx.Node], str]) -> MatmulRecord:
+    linear, reason = decision.linear, decision.reasons[matmul.role]
+    sizes = linear.sizes_in(matmul.role)
+    batch = linear.batch if linear.is_batched else 1
+    record = MatmulRecord(linear.module, matmul.role, [_size(size) for size in sizes], not reason, reason)
+    record.batch, record.flops = _size(batch), hint(2 * batch * sizes[0] * sizes[1] * sizes[2])
+    record.source, record.node = source_line(linear.node), matmul.node.name
+    record.estimated_gain = decision.gain and round(decision.gain, 2)
+    record.kept_bytes = _kept_bytes(decision) if matmul.role == "wgrad" else None
+    if reason:
+        return record
+    record.operands = [_operand(decision, matmul, name, made_by) for name in _OPERANDS[matmul.role]]
+    record.fast_accum, record.kernel = decision.fast[matmul.role], "emulated"
+    rows, columns, inner = (hint(size) for size in sizes)
+    if group := decision.together.get(matmul.role):
+        record.joined_with = [other.module for other in group if other is not linear]
+        outputs = sum(hint(other.sizes[1]) for other in group)
+        columns, inner = (outputs, inner) if matmul.role == "forward" else (columns, outputs)
+    record.kernel_shape = [columns, rows, inner] if matmul.swapped else [rows, columns, inner]
+    return record
+
+
+def describe(decisions: Sequence[Decision]) -> list[MatmulRecord]:
+    made_by = functools.cache(producer)
+    return [_describe(decision, matmul, made_by) for decision in decisions for matmul in decision.linear.matmuls]
+
+
+def describe_left(node: fx.Node, reason: str) -> MatmulRecord:
+    """A matmul that no plan covers. Its role is a guess: a weight gradient's left operand is transposed."""
+    left, right = operands(node)
+    sizes = (left.rows, right.rows, left.columns)
+    role = "forward" if not is_backward(node) else "wgrad" if left.transposed else "dgrad"
+    flops = hint(2 * value(node).numel() * left.columns)
+    name = module_name(node) or node.name
+    return MatmulRecord(
+        name, role, [*map(_size, sizes)], False, reason, flops=flops, source=source_line(node), node=node.name
+    )
+
+
+def describe_other(graph: fx.Graph) -> list[OpRecord]:
+    return [
+        OpRecord(module_name(node), str(node.target), reason)
+        for node in graph.nodes
+        if node.op == "call_function" and not is_backward(node)
+        for word, reason in _OPAQUE.items()
+        if word in str(node.target)
+    ]

@@ -1,0 +1,98 @@
+"""Which of a model's linears are stored, judged by names and shapes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8_inductor.kernels.formats import ALIGNMENT
+from fp8_inductor.names import MOST_EXPERTS, is_adapter_name, is_adapter_size, is_head_name, is_head_size
+from fp8_inductor.weights.layer import StoredWeight, is_conv1d
+
+_HALF = (torch.bfloat16, torch.float16)
+
+
+def _sizes(layer: Any) -> tuple[int, int]:
+    """Output and input features."""
+    if is_conv1d(layer):
+        return layer.nf, layer.nx
+    return layer.out_features, layer.in_features
+
+
+def _identity(tensor: Tensor) -> tuple[object, int]:
+    """Equal for tensors that are tied, as one object or as views that start at the same place."""
+    has_memory = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and not tensor.is_meta
+    return (tensor.device, tensor.data_ptr()) if has_memory else (None, id(tensor))
+
+
+class Survey:
+    """A model's linear layers, and the backend's exclusions as far as they can be told without a graph."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self.names: dict[nn.Module, list[str]] = {}
+        for name, module in model.named_modules(remove_duplicate=False):
+            if isinstance(module, nn.Linear) or is_conv1d(module):
+                self.names.setdefault(module, []).append(name)
+        modules = list(model.modules())
+        tensors = [t for module in modules for t in (*module.parameters(recurse=False), *module.buffers(recurse=False))]
+        self._holders = Counter(map(_identity, tensors))
+        dtypes = {parameter.dtype for parameter in model.parameters()}
+        dtypes |= {module.weight_dtype for module in modules if isinstance(module, StoredWeight)}
+        self._half_model = not dtypes.isdisjoint(_HALF)
+        self._embeddings = {(m.num_embeddings, m.embedding_dim) for m in modules if isinstance(m, nn.Embedding)}
+        self._adapters: set[nn.Module] = set()
+        for module in modules:
+            for first, second in pairwise(child for child in module.children() if child in self.names):
+                (rank, inputs), (outputs, inner) = _sizes(first), _sizes(second)
+                if rank == inner and is_adapter_size(inputs, rank, outputs):
+                    self._adapters |= {first, second}
+
+    def _is_head(self, layer: nn.Module, name: str) -> bool:
+        if any(map(is_head_name, name.split("."))):
+            return True
+        outputs, inputs = _sizes(layer)
+        like_an_embedding = outputs != inputs and (outputs, inputs) in self._embeddings
+        is_last = layer is next(reversed(self.names))
+        return is_last and (like_an_embedding or is_head_size(outputs, inputs))
+
+    def _is_router(self, layer: nn.Module, name: str) -> bool:
+        """A narrow layer that is called a router, or that stands beside experts. Being called `gate` is not enough."""
+        outputs, _ = _sizes(layer)
+        if outputs > MOST_EXPERTS:
+            return False
+        parent_name, _, own_name = name.removesuffix(".base_layer").rpartition(".")  # as peft wraps it
+        parent = self._model.get_submodule(parent_name)
+        if "router" in own_name or parent_name.endswith("router"):
+            return True
+        return any(
+            sibling_name == "experts" or (isinstance(sibling, nn.ModuleList) and len(sibling) == outputs)
+            for sibling_name, sibling in parent.named_children()
+        )
+
+    def reason(self, layer: nn.Module) -> str:
+        """Why the layer is left alone, or an empty string."""
+        weight, names = dict(layer.named_parameters(recurse=False)).get("weight"), self.names[layer]
+        if weight is None or type(weight) is not nn.Parameter or weight.layout != torch.strided:
+            return "its weight is not a plain parameter"
+        if getattr(getattr(layer, "_hf_hook", None), "offload", False):
+            return "accelerate offloads its weight"
+        if weight.dtype not in (*_HALF, torch.float32):
+            return f"its dtype is {weight.dtype}"
+        if weight.dim() != 2 or any(size == 0 or size % ALIGNMENT for size in weight.shape):
+            return f"its shape {list(weight.shape)} is not in multiples of {ALIGNMENT}"
+        if self._holders[_identity(weight)] > 1:
+            return "its weight is tied to another"
+        if any(self._is_head(layer, name) for name in names):
+            return "output head over a vocabulary"
+        if any(self._is_router(layer, name) for name in names):
+            return "expert router"
+        if layer in self._adapters or any(map(is_adapter_name, names)):
+            return "low-rank adapter"
+        if self._half_model and weight.dtype == torch.float32:
+            return "fp32 layer inside a half-precision model"
+        return ""
