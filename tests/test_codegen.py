@@ -48,7 +48,11 @@ def kernels(program, prefix):
 def test_every_kernel_builds_and_fits_the_card(built, name):
     assert all(kernels(built(name), prefix) for prefix in PROGRAMS[name].kernels)
     assert max(kernel["shared"] for kernel in built(name)["kernels"]) <= SHARED_MEMORY[90]
-    assert set(built(name)["calls"]) <= {"extern_kernels._scaled_mm", "library_bmm", "launch"}  # no twin is left to run
+    assert set(built(name)["calls"]) <= {
+        "extern_kernels._scaled_mm",
+        "each_scaled_mm",
+        "launch",
+    }  # no twin is left to run
 
 
 @pytest.mark.parametrize("name", ["template", "template_dynamic", "experts"])
@@ -63,7 +67,7 @@ def test_the_template_uses_the_tensor_cores_and_tma(built, name):
     "name", ["library", "experts_library", "library_batch", "library_batch_dynamic", "portable_batch"]
 )
 def test_the_library_can_run_every_matmul(built, name):
-    assert built(name)["calls"] == ["extern_kernels._scaled_mm" if name == "library" else "library_bmm"] * 3
+    assert built(name)["calls"] == ["extern_kernels._scaled_mm" if name == "library" else "each_scaled_mm"] * 3
     assert not kernels(built(name), ("triton_tem", "fp8_mm", "fp8_stream"))
 
 

@@ -59,6 +59,7 @@ def test_every_matmul_becomes_calls_that_both_paths_take(batch, dtype):
             bias,
             dtype,
             True,
+            *("row" if rowwise else "tensor" for rowwise in (by_row, by_column)),
         )
         with mock.patch.object(torch, "_scaled_mm", as_cutlass_does):
             got, want = torch_mm.scaled_mm(*arguments), reference.scaled_mm(*arguments)
@@ -108,7 +109,7 @@ def test_a_library_that_refuses_leaves_the_graph_to_plain_inductor():
     options = {"fp8.force": True, "fp8.gemm_backend": "library", "fx_graph_cache": False}
     torch_mm.rehearse.cache_clear()
     with (
-        mock.patch.object(torch_mm.Library, "call", side_effect=RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")),
+        mock.patch.object(torch_mm.TorchCalls, "call", side_effect=RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")),
         pytest.warns(UserWarning, match="CUBLAS_STATUS_NOT_SUPPORTED"),
         torch.no_grad(),
     ):

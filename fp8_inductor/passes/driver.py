@@ -10,7 +10,6 @@ from typing import Protocol
 import torch
 from torch import fx
 
-from fp8_inductor.internals import stable_topological_sort
 from fp8_inductor.kernels.cards.targets import Target, card_of
 from fp8_inductor.kernels.matmul.table import KernelChoice
 from fp8_inductor.names import matches
@@ -26,7 +25,7 @@ from fp8_inductor.passes.plan.describe import describe_left, describe_other
 from fp8_inductor.passes.plan.devices import target_for
 from fp8_inductor.passes.plan.planner import Planner
 from fp8_inductor.passes.rewrite.conversion import Conversion
-from fp8_inductor.reporting.records import GraphRecord, cause_of
+from fp8_inductor.reporting.records import GraphRecord, MatmulRecord, cause_of
 
 log = logging.getLogger("fp8_inductor")
 
@@ -55,39 +54,46 @@ class Driver:
 
     def convert(self, graph: fx.Graph, conversions: Iterable[Conversion]) -> None:
         for conversion in conversions:
-            if not any(node.target in conversion.targets and MATMUL not in node.meta for node in graph.nodes):
-                continue
-            reason = "it is inside a higher-order op, such as cond"
-            try:
-                if not is_subgraph(graph):
-                    self._run(graph, conversion)
-                    reason = conversion.unmatched
-            except Exception as error:
-                if self.options.strict:
-                    raise
-                log.debug("The %s pass failed", conversion.name, exc_info=True)
-                reason = f"the passes failed: {cause_of(error)}"
-                self.record.faults.append(f"A graph's {conversion.subject} run without FP8, because {reason}")
-            for node in graph.nodes:
-                if conversion.answers_for(node) and MATMUL not in node.meta:
-                    node.meta[MATMUL] = node.name
-                    self.record.matmuls.append(describe_left(node, reason))
+            if waiting := [n for n in graph.nodes if n.target in conversion.targets and MATMUL not in n.meta]:
+                self._convert(graph, conversion, waiting)
 
-    def _run(self, graph: fx.Graph, conversion: Conversion) -> None:
+    def _convert(self, graph: fx.Graph, conversion: Conversion, waiting: list[fx.Node]) -> None:
+        rows, reason = [], "it is inside a higher-order op, such as cond"
+        try:
+            if not is_subgraph(graph):
+                rows, reason = self._plan_and_rewrite(graph, conversion), conversion.unmatched
+        except Exception as error:
+            if self.options.strict:
+                raise
+            log.debug("The %s pass failed", conversion.name, exc_info=True)
+            reason = f"the passes failed: {cause_of(error)}"
+            self.record.faults.append(f"A graph's {conversion.subject} run without FP8, because {reason}")
+        listed = {row.node for row in rows}
+        for node in waiting:  # one that nothing used has gone by now, and has no inputs
+            if (
+                node.name not in listed
+                and node.all_input_nodes
+                and (conversion.answers_for(node) or MATMUL in node.meta)
+            ):
+                node.meta[MATMUL] = node.name
+                rows.append(describe_left(node, reason))
+        self.record.matmuls += rows
+
+    def _plan_and_rewrite(self, graph: fx.Graph, conversion: Conversion) -> list[MatmulRecord]:
         weights = find_weights(graph, locate_inputs(graph, self.inputs))
         linears, neighbours = conversion.match(graph, weights)
         decisions = Planner(graph, neighbours, weights, conversion.narrow(self.options), conversion).plan(linears)
         rows = conversion.describe(decisions)
-        with transaction(graph), contextlib.ExitStack() as stack:
-            for matmul in (matmul for linear in linears for matmul in linear.matmuls):
-                matmul.node.meta[MATMUL] = matmul.node.name
+        self._note_patterns([name for linear in linears for name in linear.names])
+        for matmul in (matmul for linear in linears for matmul in linear.matmuls):
+            matmul.node.meta[MATMUL] = matmul.node.name
+        with contextlib.ExitStack() as stack:
             for observer in self.observers:
                 stack.enter_context(observer.converting(conversion.name, graph, decisions))
-            conversion.rewrite(graph, decisions)
-            check_formats(graph)
-            stable_topological_sort(graph)
-        self.record.matmuls += rows
-        self._note_patterns([name for linear in linears for name in linear.names])
+            with transaction(graph):
+                conversion.rewrite(graph, decisions)
+                check_formats(graph)
+        return rows
 
     def target_of(self, device: torch.device) -> Target | None:
         """Kernels are for the real card, whatever `fp8.target` says, unless they are never to run."""

@@ -97,7 +97,12 @@ class Prober:
                     holder = graph.call_function(_hold, (node, *node.all_input_nodes))
                 holder.meta = dict(node.meta)
                 holders.append((holder, decision, matmul.role, MatmulSite.of(node)))
-        yield
+        try:
+            yield
+        except Exception:
+            for holder, *_ in holders:
+                graph.erase_node(holder)
+            raise
         seen = set()
         for holder, decision, role, site in holders:
             for cast, turned in _casts(first_input(holder), role):

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 
 from torch import fx
 
+from fp8_inductor.internals import stable_topological_sort
+
 
 def detach(node: fx.Node) -> None:
     """Takes an unused node off its inputs. Inside a transaction this stands for erasing, which cannot be undone."""
@@ -16,11 +18,11 @@ def detach(node: fx.Node) -> None:
 
 @contextlib.contextmanager
 def transaction(graph: fx.Graph) -> Iterator[None]:
-    """After an exception the graph is as it was. Otherwise the nodes that are no longer used go."""
+    """After an exception the graph is as it was. Otherwise it is sorted, and unused nodes go."""
     before = {node: (node.args, node.kwargs, dict(node.meta)) for node in graph.nodes}
     try:
         yield
-        graph.lint()
+        stable_topological_sort(graph)
     except Exception:
         for node, state in before.items():
             node.args, node.kwargs, node.meta = state
