@@ -25,7 +25,7 @@ NAMES = [name for name in PROGRAMS if name not in REPEATS]
 def built(tmp_path_factory):
     """Builds a program when it is first asked for, in one process for the whole file."""
     log, command = tmp_path_factory.mktemp("codegen") / "stderr", [sys.executable, "-m", "tests.support.codegen"]
-    options = {"cwd": Path(__file__).parents[1], "stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    options = {"cwd": Path(__file__).parents[2], "stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
 
     @functools.cache
     def built(name):

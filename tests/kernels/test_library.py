@@ -158,7 +158,7 @@ size_t cublasLtGetVersion(void) {
 """
 ON_CUTLASS = """
 import sys, torch
-from tests import test_library as tests
+from tests.kernels import test_library as tests
 
 data, scale = torch.ones(32, 32, device="cuda").to(torch.float8_e4m3fn), torch.ones(32, 1, device="cuda")
 with torch.profiler.profile() as profile:
@@ -178,5 +178,5 @@ def test_the_same_holds_on_the_cutlass_path(tmp_path, dtype, portable):
     subprocess.run(["gcc", "-shared", "-fPIC", source, "-o", built, "-ldl"], check=True)
     environment = {**os.environ, "LD_PRELOAD": f"{built} {os.environ.get('LD_PRELOAD', '')}".strip()}
     command = [sys.executable, "-c", ON_CUTLASS, dtype, str(portable)]
-    done = subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
