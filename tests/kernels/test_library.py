@@ -88,6 +88,8 @@ def test_torchs_own_op_takes_the_calls_of_a_batch():
         None,
         torch.float32,
         False,
+        "tensor",
+        "tensor",
     )
     torch.testing.assert_close(torch_mm.scaled_mm(*arguments), reference.scaled_mm(*arguments))
 

@@ -12,7 +12,6 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import fx
@@ -21,7 +20,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.formats import E4M3, Format
 from fp8_inductor.passes.graph.builder import SERVES, Builder, value
-from fp8_inductor.passes.graph.nodes import aten, is_backward, is_checkpointed
+from fp8_inductor.passes.graph.nodes import aten, is_backward, is_checkpointed, same, shape
 from fp8_inductor.passes.graph.transaction import detach
 from fp8_inductor.passes.match.linears import Linear, Matmul, Matrix, bias, stored_weight
 from fp8_inductor.passes.plan.decision import Decision
@@ -156,16 +155,20 @@ class Rewriter:
         x = self.input(*group[0])
         operands = [x, *(self.grad(*pair) for pair in group)]
         build = _builder(group[-1][1], "transpose bytes")
-        if any(operand.format.block != "tensor" for operand in operands):
+        # A single token's scale is its tensor's already.
+        if any(operand.format.block != "tensor" for operand in operands) and not same(shape(x.data)[-2], 1):
             rows = [*sizes_of(build, x.data)[:-1], 1]
             scales = [build(aten.expand.default, operand.scale, rows) for operand in operands]
             aligned = build(ops.align, scales[0], scales[1:])
             parts = [build(operator.getitem, aligned, i) for i in range(2 * len(operands))]
             operands = [
-                Operand(build(ops.rescale, operand.data, factor), common, replace(operand.format, block="tensor"))
+                Operand(build(ops.rescale, operand.data, factor), common, operand.format)
                 for operand, factor, common in zip(operands, parts[0::2], parts[1::2], strict=True)
             ]
-        xt, *grads = (replace(operand, data=build(ops.transpose, operand.data)) for operand in operands)
+        xt, *grads = (
+            Operand(build(ops.transpose, each.data), each.scale, Format(each.format.dtype, "tensor"))
+            for each in operands
+        )
         for (decision, matmul), gt in zip(group, grads, strict=True):
             self.multiply(decision, matmul, gt, xt)
         self.saving.need_input(x, group[0][0].recomputed)
