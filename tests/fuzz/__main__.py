@@ -41,6 +41,8 @@ def main(argv=None):
             totals[status] += 1
             if status == "flagged":
                 print(f"# seed {seed} flagged: {message}\n{source}", flush=True)
+            elif "Inductor" in message:
+                print(f"# seed {seed} {status}: {message}", flush=True)
     finally:
         counts = [f"{totals[status]} {status}" for status in ("passed", "discarded", "flagged")]
         print(f"{', '.join(counts)}, {len(arguments.seeds) - totals.total()} not run", flush=True)

@@ -101,6 +101,7 @@ class _Trial:
             return self.eager(self.model, self.dtype)
 
     def without_fp8(self):
+        torch.compiler.reset()
         options = {key: held for key, held in self.options.items() if not key.startswith("fp8.")}
         function = torch.compile(self.model, dynamic=self.dynamic or None, options=options)
         return self.results(function, self.model, self.dtype)
@@ -132,6 +133,14 @@ def _crash(error):
     return Verdict("flagged", kind, " ".join(str(error).split())[:400])
 
 
+def _fails_without_fp8(trial, verdict):
+    try:
+        trial.without_fp8()
+    except Exception as error:
+        return _crash(error).kind == verdict.kind
+    return False
+
+
 def _judge(trial, reraise):
     try:
         truth = trial.eager(copy.deepcopy(trial.model).double(), torch.float64)
@@ -152,7 +161,10 @@ def _judge(trial, reraise):
     except Exception as error:
         if reraise:
             raise
-        return _crash(error)
+        verdict = _crash(error)
+        if trial.device != "cpu" and "CUDA error" not in verdict.detail and _fails_without_fp8(trial, verdict):
+            return Verdict("discarded", "plain Inductor fails on it too", verdict.kind)
+        return verdict
     if faults:
         return Verdict("flagged", "a kernel differs from its twins", faults[0])
     for name, eager in first[0].items():
@@ -174,8 +186,12 @@ def _judge(trial, reraise):
         if trial.device != "cpu":  # the fault may be Inductor's own
             detail += f", plain Inductor {_distance(trial.without_fp8()[name], truth[name]):.1%}"
         return Verdict("flagged", "a wrong number", detail)
-    if not ran or max(errors.values()) < 1e-5:
+    if not ran and "forward" not in trial.options.get("fp8.roles", ["forward"]):
+        return Verdict("discarded", "no gradient passes through its linears")
+    if not ran:
         return Verdict("flagged", "no FP8 matmul ran")
+    if max(errors.values()) < 1e-5:
+        return Verdict("discarded", "FP8 left no trace in the results")
     return Verdict("passed")
 
 

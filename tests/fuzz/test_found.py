@@ -1,9 +1,12 @@
 """Modules that were once flagged, reduced."""
 
 import pytest
+import torch
+from fp8_inductor.passes.frame import is_statistic
 
-from tests.fuzz.case import Case
+from tests.fuzz.case import Case, load
 from tests.fuzz.oracle import check
+from tests.support.lockstep import through_kernels
 
 
 def case(text, *shapes, **settings):
@@ -14,8 +17,24 @@ def case(text, *shapes, **settings):
 
 
 PROVEN = {"fp8.scaling": "proven"}
+BATCH_NORM = Case(
+    {"norm0": "self.norm0 = nn.BatchNorm1d(32)", "fc0": "self.fc0 = nn.Linear(32, 32)"},
+    {"x0": "torch.randn(30, 32)"},
+    {"v0": "self.fc0(self.norm0(x0))"},
+    outputs=("v0",),
+)
 FOUND = {
     "one scale for a whole batch": case("x0.tanh() @ x1", [6, 5, 32], [6, 32, 32], options=PROVEN),
+    "a number to a tensor's power": case("self.fc0(2 ** x0.tanh())", [9, 32]),
+    "a batch norm": BATCH_NORM,
+    "a bound that backward takes from changed state": Case(
+        {"fc0": "self.fc0 = nn.Linear(32, 32)", "state0": "self.state0 = nn.Buffer(torch.randn(30, 32))"},
+        {"x0": "torch.randn(30, 32).requires_grad_()"},
+        {"v0": "self.fc0(self.state0 + x0.tanh())"},
+        {"state0": "self.state0.mul_(0.1)"},
+        ("v0",),
+        options={**PROVEN, "fp8.roles": ["dgrad", "wgrad"]},
+    ),
     "a sum of booleans": case("self.fc0(x0 + (x0 > 0).sum(-1, True, dtype=torch.bool))", [9, 32]),
     "a maximum's gradient in bf16": case(
         "self.fc1((lambda h: h - 0.1 * h.abs().amax(-1, True))(self.fc0(x0).tanh() * x1))",
@@ -43,3 +62,12 @@ FOUND = {
 def test_a_module_that_was_flagged_passes(name, where):
     verdict = check(FOUND[name].source, where, reraise=True)
     assert verdict.status == "passed", verdict
+
+
+def test_no_kernel_reads_a_batch_norms_variance():
+    """Inductor's own kernel would have to store it, and Triton 3.6 then fails on that kernel."""
+    model = load(BATCH_NORM.source)["Model"]()
+    with through_kernels() as graphs:
+        torch.compile(model, backend="fp8", options={"fp8.strict": True})(torch.randn(30, 32))
+    read = [source for node in graphs.ran if hasattr(node.target, "kernel") for source in node.all_input_nodes]
+    assert [source.args[1] for source in read if is_statistic(source)] == [1]  # the mean

@@ -29,6 +29,8 @@ _BITS = {4: torch.int32, 2: torch.int16, 1: torch.uint8}
 
 
 def _to_torch(handle):
+    if handle.dtype.scalar == tl.float64:
+        return torch.from_numpy(np.array(handle.data)).float()
     dtype = _FLOATS[handle.dtype.scalar]
     data = np.ascontiguousarray(handle.data).view({4: np.int32, 2: np.int16, 1: np.uint8}[dtype.itemsize])
     return torch.from_numpy(data.copy()).view(dtype).float()

@@ -76,13 +76,19 @@ class _Reference(Run):
         """A value computed again from those at the positions `given`, with each sum and product a last bit off."""
         values = {self.nodes[each]: self[each] for each in given}
 
+        def off(x):
+            if not torch.is_tensor(x) or x.dtype not in _WIDE:
+                return x
+            noise = torch.randn(x.shape, generator=generator, device="cpu").to(x.device)
+            return (x * (1 + torch.finfo(x.dtype).eps * noise)).to(x.dtype)
+
         def compute(node):
             if node not in values and node.op == "call_function":
-                result = self.call_function(node.target, *torch.fx.map_arg((node.args, node.kwargs), compute))
-                if torch.is_tensor(result) and result.dtype in _WIDE and op_name(node) in _INEXACT:
-                    noise = torch.randn(result.shape, generator=generator).to(result.device)
-                    result = (result * (1 + torch.finfo(result.dtype).eps * noise)).to(result.dtype)
-                values[node] = result
+                args, kwargs = torch.fx.map_arg((node.args, node.kwargs), compute)
+                if op_name(node) in ("sum", "mean"):
+                    args = (off(args[0]), *args[1:])  # as its terms would be, added in another order
+                result = self.call_function(node.target, args, kwargs)
+                values[node] = off(result) if op_name(node) in _INEXACT else result
             return values.get(node, self.env[node])
 
         return compute(self.nodes[position])

@@ -99,8 +99,8 @@ class Prover:
         if (guarded and len(epilogues) != 1) or not (bound := self._ranges.bound(node)):
             return None
         read = [each for leaf in bound.leaves for each in (leaf.node, leaf.gain) if each]
-        if matrix is not linear.input and any(origin(each) in self._mutated for each in read):
-            return None  # backward would measure the new values
+        if any(origin(each) in self._mutated for each in read):
+            return None  # backward might measure the new values
         # The guard would refuse a product of two bounds on every row, and a row's maximum takes a pass of its own.
         tight = bound.cauchy_schwarz <= 1 and all(leaf.kind != "row_max" for leaf in bound.leaves)
         usable = not guarded or (tight and self._may_write_fp8(epilogues[0]))

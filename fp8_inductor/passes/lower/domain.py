@@ -36,6 +36,7 @@ CONSTANTS = frozenset({aten.full.default, aten.scalar_tensor.default})
 ROW_REDUCTIONS = frozenset({aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.any.dim})
 OURS = frozenset({ops.scale_for, ops.guard, ops.cast, ops.rescale})
 POWERS = (1, 2, 3, -1, -2, 0.5, -0.5)
+_STEPS_FROM_VARIANCE = 4
 
 
 def narrows(node: fx.Node) -> bool:
@@ -123,6 +124,14 @@ class Domain:
             if moved != sorted(moved):
                 return False
         return self.span(first_input(node)) == span if node.target in VIEWS else _is_elementwise(node)
+
+    def follows_column_variance(self, node: fx.Node, steps: int = _STEPS_FROM_VARIANCE) -> bool:
+        """Whether a vector is made from the variances of columns, as a batch norm's rsqrt(variance + eps) is."""
+        if self.span(node) != (False, True) or not steps:
+            return False
+        if is_statistic(node):
+            return bool(node.args[1] == 0)
+        return any(self.follows_column_variance(source, steps - 1) for source in node.all_input_nodes)
 
     def is_row_reduction(self, node: fx.Node) -> bool:
         reduction = first_input(node) if is_statistic(node) else node

@@ -135,6 +135,8 @@ class RegionFinder:
         domain = region.domain
         if is_backward(node) != is_backward(root) and (self._joint or node.target is ops.scaled_mm):
             return False
+        if domain.follows_column_variance(node):
+            return False  # Triton 3.6 cannot compile Inductor's batch norm once it must store the variance for us
         if domain.is_concatenation(node):
             return region.kind != "matmul"
         if region.kind == "rows":

@@ -9,7 +9,7 @@ from __future__ import annotations
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fp8_inductor.passes.graph.nodes import aten, first_input, is_backward, origin
+from fp8_inductor.passes.graph.nodes import aten, is_backward, origin
 
 LEFT_TO_INDUCTOR = "fp8_left_to_inductor"
 _EXTREMES = (aten.amax.default, aten.amin.default, aten.max.default, aten.min.default, aten.median.default)
@@ -23,6 +23,6 @@ def protect_matched_extremes(graph: fx.Graph) -> None:
                 continue
             test.meta[LEFT_TO_INDUCTOR] = extreme.meta[LEFT_TO_INDUCTOR] = True
             while is_backward(x) and len(x.all_input_nodes) == 1:
-                x = first_input(x)  # the gradient of a norm takes its own abs(x)
+                x = x.all_input_nodes[0]  # the gradient of a norm takes its own abs(x)
             if is_backward(test) and x.op == "call_function" and not is_backward(x):
                 x.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)

@@ -9,16 +9,7 @@ from torch import fx
 from fp8_inductor.passes.graph.builder import value
 from fp8_inductor.passes.graph.inputs import Input
 from fp8_inductor.passes.graph.mutation import mutated_inputs
-from fp8_inductor.passes.graph.nodes import (
-    first_input,
-    hint,
-    is_backward,
-    is_copy,
-    is_pointwise,
-    is_tensor,
-    origin,
-    shape,
-)
+from fp8_inductor.passes.graph.nodes import hint, is_backward, is_copy, is_pointwise, is_tensor, origin, shape
 
 _MOST_STEPS = 32
 _MOST_TENSORS_READ = 2  # a gated activation's two; more would cost more time than the memory is worth
@@ -28,7 +19,7 @@ def _is_from_an_input(node: fx.Node) -> bool:
     """An activation of one of the graph's inputs. That input takes no more memory, and need not be written."""
     if not is_pointwise(node) or len(node.all_input_nodes) != 1:
         return False
-    source = origin(first_input(node))
+    source = origin(node.all_input_nodes[0])
     return source.op == "placeholder" and value(source).dtype.itemsize <= value(node).dtype.itemsize
 
 
