@@ -92,7 +92,7 @@ def test_a_wide_gate_with_the_shared_memory_of_a_small_card():
     with torch.device("cuda"):
         model, inputs = in_bfloat16(swiglu_block, 256, 14336, (2, 300))
     case = Case(None, options={"fp8.scaling": "rowwise", "fx_graph_cache": False})
-    with mock.patch("fp8_inductor.passes.pipeline.detect", return_value=TARGETS["l40s"]):
+    with mock.patch("fp8_inductor.kernels.cards.targets.detect", return_value=TARGETS["l40s"]):
         got = case.run(model, inputs)
     assert_as_accurate(got, case.run(model, inputs), in_fp64(model, *inputs))
 
@@ -102,7 +102,7 @@ def test_deterministic_mode_gives_the_same_bits_from_each_compile():
     with torch.device("cuda"):
         model, inputs = in_bfloat16(swiglu_block)
     case = Case(None, options={"max_autotune": True, "deterministic": True, "fx_graph_cache": False})
-    with mock.patch("fp8_inductor.kernels.matmul.autotune") as timed:
+    with mock.patch("fp8_inductor.kernels.matmul.lowering.autotune") as timed:
         first, second = case.run(model, inputs), case.run(model, inputs)
     assert_all_fp8()
     assert not timed.called and all(map(torch.equal, first, second))

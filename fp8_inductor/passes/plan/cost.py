@@ -23,7 +23,8 @@ _GUARD_SECONDS = 30e-6  # the small kernels of a proof and of its guard
 _NORM_PASSES = 3  # Inductor's reduction reads FP8 at a third of memory's speed
 _LONGEST_JOINED = 500e-6  # past this, the starts and tails that joining saves are lost in the noise
 _LIBRARY_LEAD_ON_SUMS = 0.02
-WORTHWHILE = 1.05
+_GROUPED_RATE, _GROUPED_SPEEDUP = 0.8, 1.6  # torch's grouped matmul in bf16 over its dense one, and FP8's over that
+_WORTHWHILE = 1.05
 
 
 @dataclass(frozen=True)
@@ -48,31 +49,39 @@ def _cost(work: Work, target: Target, *, fp8: bool, training: bool) -> tuple[flo
         work.batch * size
         for size in (work.tokens * work.inputs, work.outputs * work.inputs, work.tokens * work.outputs)
     )
-    rate = target.bf16_flops * (_FP8_SPEEDUP if fp8 else 1 / _FP32_SLOWDOWN if work.itemsize == 4 else 1)
-    width = 1 if fp8 else work.itemsize
-    matmuls = [(x + w, y), *([(y + w, x), (x + y, w)] if training else [])]
-    device = sum(
-        _MATMUL_SECONDS + max(2 * w * work.tokens / rate, (read * width + written * work.itemsize) / target.bandwidth)
-        for read, written in matmuls
-    )
+    rate = target.bf16_flops * (_GROUPED_RATE if work.grouped else 1)
+    plain_speed = 1 / _FP32_SLOWDOWN if work.itemsize == 4 else 1
+
+    def seconds(read: int, written: int, in_fp8: bool) -> float:
+        speedup = (_GROUPED_SPEEDUP if work.grouped else _FP8_SPEEDUP) if in_fp8 else plain_speed
+        moved = read * (1 if in_fp8 else work.itemsize) + written * work.itemsize
+        return _MATMUL_SECONDS + max(2 * w * work.tokens / (rate * speedup), moved / target.bandwidth)
+
+    # The experts' weight gradient stays in high precision.
+    matmuls = [(x + w, y, fp8), *([(y + w, x, fp8), (x + y, w, fp8 and not work.grouped)] if training else [])]
+    # Each further matrix has its own start and tail.
+    calls = len(matmuls) * (work.batch - 1) if fp8 and work.looped else 0
     extra: list[tuple[float, float]] = []  # launches, bytes
     cast = work.itemsize + 1
-    # Each further matrix has its own start and tail, and both operands' scales are first copied to aligned addresses.
-    calls = len(matmuls) * (work.batch - 1) if fp8 and work.looped else 0
-    device += calls * _MATMUL_SECONDS
-    extra += [(2 * len(matmuls), 0)] if fp8 and work.looped else []
     if fp8:
+        extra += [(2 * len(matmuls), 0)] if work.looped else []  # both operands' scales move to aligned addresses
         extra += [] if work.fused_input else [(1 / work.siblings, cast * x / work.siblings)]
         extra += [] if work.stored else [(1, cast * w)]
         if training:
-            # The weight's second cast, the gradient's two layouts, and the input's common scale and transpose.
-            extra += [(1, cast * w), (1, 2 * y + work.itemsize * y / 2), (2 / work.siblings, cast * x / work.siblings)]
+            extra += [(1, cast * w), (0, work.itemsize * y / 2)]  # the weight's second cast, and the gradient's
+        if training and not work.grouped:
+            extra += [(1, 2 * y), (2 / work.siblings, cast * x / work.siblings)]  # transposes, and the common scale
     elif work.stored:
         extra += [(1, cast * w)]
     launches = sum(count for count, _ in extra)
-    device += launches * _KERNEL_SECONDS + sum(moved for _, moved in extra) / target.bandwidth
+    device = sum(seconds(*matmul) for matmul in matmuls) + calls * _MATMUL_SECONDS + launches * _KERNEL_SECONDS
     # Models run about one other kernel for each matmul.
-    return device, 2 * len(matmuls) + calls + launches
+    return device + sum(moved for _, moved in extra) / target.bandwidth, 2 * len(matmuls) + calls + launches
+
+
+def is_worthwhile(gain: float, work: Work) -> bool:
+    """Experts are most of their model's step, so there any gain counts."""
+    return gain >= (1 if work.grouped else _WORTHWHILE)
 
 
 def epilogue_pays(shape: tuple[int, int, int], role: str, stored: bool, target: Target) -> bool:
@@ -129,7 +138,7 @@ def affordable(candidates: Sequence[Work], others: Sequence[Work], target: Targe
     kinds = sorted(dict.fromkeys(candidates), key=lambda work: change(work, True)[0])
     totals = {training: total([*candidates, *others], training) for training in (False, True)}
     plain = {training: seconds(*sums) for training, sums in totals.items()}
-    best, taken = WORTHWHILE, 0
+    best, taken = _WORTHWHILE, 0
     for count, kind in enumerate(kinds, start=1):
         for training, sums in totals.items():
             sums[:] = [

@@ -71,7 +71,7 @@ class GroupedMatmuls(Conversion):
         return ""
 
     def cost(self, work: Work) -> Work:
-        return replace(work, grouped=True)
+        return replace(work, grouped=True, looped=False)
 
     def rewrite(self, graph: fx.Graph, decisions: Sequence[Decision]) -> None:
         _GroupedRewriter(graph, decisions).run()
