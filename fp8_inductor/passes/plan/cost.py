@@ -24,7 +24,7 @@ _NORM_PASSES = 3  # Inductor's reduction reads FP8 at a third of memory's speed
 _LONGEST_JOINED = 500e-6  # past this, the starts and tails that joining saves are lost in the noise
 _LIBRARY_LEAD_ON_SUMS = 0.02
 _GROUPED_RATE, _GROUPED_SPEEDUP = 0.8, 1.6  # torch's grouped matmul in bf16 over its dense one, and FP8's over that
-_WORTHWHILE = 1.05
+WORTHWHILE = 1.05
 
 
 @dataclass(frozen=True)
@@ -77,11 +77,6 @@ def _cost(work: Work, target: Target, *, fp8: bool, training: bool) -> tuple[flo
     device = sum(seconds(*matmul) for matmul in matmuls) + calls * _MATMUL_SECONDS + launches * _KERNEL_SECONDS
     # Models run about one other kernel for each matmul.
     return device + sum(moved for _, moved in extra) / target.bandwidth, 2 * len(matmuls) + calls + launches
-
-
-def is_worthwhile(gain: float, work: Work) -> bool:
-    """Experts are most of their model's step, so there any gain counts."""
-    return gain >= (1 if work.grouped else _WORTHWHILE)
 
 
 def epilogue_pays(shape: tuple[int, int, int], role: str, stored: bool, target: Target) -> bool:
@@ -138,7 +133,7 @@ def affordable(candidates: Sequence[Work], others: Sequence[Work], target: Targe
     kinds = sorted(dict.fromkeys(candidates), key=lambda work: change(work, True)[0])
     totals = {training: total([*candidates, *others], training) for training in (False, True)}
     plain = {training: seconds(*sums) for training, sums in totals.items()}
-    best, taken = _WORTHWHILE, 0
+    best, taken = WORTHWHILE, 0
     for count, kind in enumerate(kinds, start=1):
         for training, sums in totals.items():
             sums[:] = [

@@ -120,8 +120,8 @@ class Planner:
         if not reason and not _selected(options.include, linear):
             reason = self._exclusions.reason(linear)
         if not reason and decision.target:
-            decision.gain = cost.device_gain(work := self._work(linear), decision.target)
-            if not cost.is_worthwhile(decision.gain, work) and not self._is_forced(linear):
+            decision.gain = cost.device_gain(self._work(linear), decision.target)
+            if decision.gain < cost.WORTHWHILE and not self._is_forced(linear):
                 reason = f"FP8 would be slower, or no faster: an estimated {decision.gain:.2f}x"
         for matmul in linear.matmuls:
             left_out = "" if matmul.role in options.roles else f"fp8.roles leaves out {matmul.role}"
