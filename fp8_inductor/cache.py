@@ -16,7 +16,7 @@ import torch
 from torch import fx
 
 from fp8_inductor.internals import cache_dir
-from fp8_inductor.kernels.cards.targets import detect
+from fp8_inductor.kernels.cards.targets import card_of
 from fp8_inductor.options import Options
 from fp8_inductor.passes.graph.inputs import Input
 from fp8_inductor.passes.graph.nodes import hint
@@ -33,17 +33,10 @@ def _source_digest() -> str:
 
 def _describe(example: Any) -> object:
     if isinstance(example, torch.Tensor):
-        card = detect(example.device) if example.is_cuda else None
         # The example's own sizes count even where they are dynamic: the cost rule decides by them.
         sizes = [(str(size), hint(size)) for size in example.shape]
-        return (
-            sizes,
-            str(example.stride()),
-            example.dtype,
-            example.device.type,
-            card,
-            getattr(example, "placements", None),
-        )
+        placements = getattr(example, "placements", None)
+        return sizes, str(example.stride()), example.dtype, example.device.type, card_of(example.device), placements
     return type(example).__name__
 
 

@@ -91,11 +91,6 @@ def _bytes(count: int | None) -> str:
     return f"{count / 1024**unit:.{1 if unit else 0}f} {('B', 'KiB', 'MiB', 'GiB')[unit]}"
 
 
-def _scale(operand: OperandRecord) -> str:
-    guard = " (guarded)" if operand.guarded else ""
-    return f"{operand.name} {operand.scale_source}{guard}" + (f" <= {operand.bound}" if operand.bound else "")
-
-
 def _cells(row: LinearRow) -> tuple[str, ...]:
     reasons = {role: reason for role, reason in row.reasons.items() if reason}
     return (
@@ -104,7 +99,7 @@ def _cells(row: LinearRow) -> tuple[str, ...]:
         _by_role(row.kernels, len(row.reasons)),
         _bytes(row.kept_bytes),
         "" if row.estimated_gain is None else f"~{row.estimated_gain:.2f}x",
-        "; ".join(filter(None, [_by_role(reasons, len(row.reasons)), *map(_scale, row.operands)])),
+        "; ".join(filter(None, [_by_role(reasons, len(row.reasons)), *map(str, row.operands)])),
     )
 
 

@@ -14,9 +14,8 @@ from fp8_inductor.inspect.diff.watch import Watcher
 from fp8_inductor.kernels.cards.targets import TARGETS, Target
 from fp8_inductor.kernels.codegen.program import Choice, Extent, Layout
 from fp8_inductor.options import Options
-from fp8_inductor.passes.graph.builder import value
+from fp8_inductor.passes.graph.nodes import extent, value
 from fp8_inductor.passes.lower.fuse import fuse
-from fp8_inductor.passes.lower.translate import extent
 from fp8_inductor.passes.plan.devices import target_for
 
 

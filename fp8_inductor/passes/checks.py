@@ -8,8 +8,7 @@ from torch import fx
 from fp8_inductor.internals import statically_known_true
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.formats import ALIGNMENT, FP8, Block, scale_shape
-from fp8_inductor.passes.graph.builder import value
-from fp8_inductor.passes.graph.nodes import shape
+from fp8_inductor.passes.graph.nodes import shape, value
 
 
 def _problem(data: fx.Node, scale: fx.Node, block: Block) -> str:

@@ -18,6 +18,11 @@ class OperandRecord:
     guarded: bool = False
     derivation: list[str] = field(default_factory=list)
 
+    def __str__(self) -> str:
+        return f"{self.name} {self.scale_source}{' (guarded)' * self.guarded}" + (
+            f" <= {self.bound}" if self.bound else ""
+        )
+
 
 @dataclass
 class MatmulRecord:

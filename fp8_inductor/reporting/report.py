@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from fp8_inductor.internals import counters
-from fp8_inductor.reporting.records import GraphRecord, MatmulRecord
+from fp8_inductor.reporting.records import GraphRecord
 
 _NOTHING_COMPILED = (
     "Nothing has been compiled with the fp8 backend, so nothing ran in FP8. Compiling happens at the first call, and "
@@ -27,11 +27,6 @@ _LIMIT_REACHED = (
 def aligned(table: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return ["  ".join(cell.ljust(n) for cell, n in zip(row, widths, strict=True)).rstrip() for row in table]
-
-
-def _outcome(row: MatmulRecord) -> str:
-    scales = (f"{o.name} {o.scale_source}" + (f" <= {o.bound}" if o.bound else "") for o in row.operands)
-    return "; ".join(scales) if row.fp8 else row.reason
 
 
 class Report:
@@ -72,7 +67,16 @@ class Report:
         for i, graph in enumerate(self._graphs, self._first):
             for row in graph.matmuls:
                 sizes = " x ".join(map(str, row.shape))
-                table.append((str(i), row.module, row.role, sizes, "yes" if row.fp8 else "no", _outcome(row)))
+                table.append(
+                    (
+                        str(i),
+                        row.module,
+                        row.role,
+                        sizes,
+                        "yes" if row.fp8 else "no",
+                        "; ".join(map(str, row.operands)) or row.reason,
+                    )
+                )
             table += [(str(i), row.module, "", "", "no", row.reason) for row in graph.other]
         return "\n".join([*(aligned(table) if len(table) > 1 else []), *self.closing()])
 

@@ -9,7 +9,8 @@ from torch._functorch.aot_autograd import aot_function
 from torch._inductor.decomposition import select_decomp_table
 
 from fp8_inductor.passes.bound.ranges import Ranges
-from fp8_inductor.passes.graph.builder import Builder, value
+from fp8_inductor.passes.graph.builder import Builder
+from fp8_inductor.passes.graph.nodes import value
 
 aten = torch.ops.aten
 MATMULS = {aten.mm.default: 0, aten.bmm.default: 0, aten.addmm.default: 1}

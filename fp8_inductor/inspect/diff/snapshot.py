@@ -11,9 +11,9 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fp8_inductor.passes.graph.builder import MATMUL, RULE, value
+from fp8_inductor.passes.graph.builder import MATMUL, RULE
 from fp8_inductor.passes.graph.inputs import Input
-from fp8_inductor.passes.graph.nodes import is_backward
+from fp8_inductor.passes.graph.nodes import is_backward, value
 from fp8_inductor.passes.graph.source import module_name, source_line
 
 # Keys of a node's meta.

@@ -12,12 +12,10 @@ import sympy
 import torch
 from torch import fx
 
-from fp8_inductor.passes.bound.leaves import Leaf, as_fp32
+from fp8_inductor.passes.bound.leaves import Leaf
 from fp8_inductor.passes.bound.terms import AtMostOne, Broadcast, Larger, Size, Slack, Term, ordered_args
-from fp8_inductor.passes.graph.builder import Builder, value
-from fp8_inductor.passes.graph.nodes import Shape, is_tensor, size_expr, size_exprs
-
-aten = torch.ops.aten
+from fp8_inductor.passes.graph.builder import Builder, as_fp32
+from fp8_inductor.passes.graph.nodes import Shape, aten, is_tensor, size_expr, size_exprs, value
 
 Measure = Callable[[Leaf], fx.Node | None]
 _Part = fx.Node | float

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from fp8_inductor.passes.graph.builder import value
 from fp8_inductor.passes.graph.nodes import (
     COPY_OPS,
     SELECTION_OPS,
@@ -20,6 +19,7 @@ from fp8_inductor.passes.graph.nodes import (
     is_tensor,
     op,
     uncast,
+    value,
 )
 from fp8_inductor.passes.match.softmax import match_attention, match_softmax
 

@@ -8,9 +8,8 @@ from typing import Literal
 import torch
 from torch import fx
 
-from fp8_inductor.passes.graph.builder import Builder, value
-
-aten = torch.ops.aten
+from fp8_inductor.passes.graph.builder import Builder, as_fp32
+from fp8_inductor.passes.graph.nodes import aten, value
 
 Kind = Literal[
     "max", "row_max", "row_norm", "max_row_norm", "max_col_norm", "max_scaled_row_norm", "max_scaled_col_norm", "value"
@@ -52,12 +51,6 @@ class Leaf:
             result = _norm(build, result, dim)
         rank = value(result).ndim
         return result if self.per_row or not rank else build(aten.amax.default, result, list(range(rank)))
-
-
-def as_fp32(build: Builder, node: fx.Node) -> fx.Node:
-    if value(node).dtype == torch.float32:
-        return node
-    return build(torch.ops.prims.convert_element_type.default, node, torch.float32)
 
 
 def _norm(build: Builder, magnitudes: fx.Node, dim: int) -> fx.Node:

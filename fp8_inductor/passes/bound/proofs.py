@@ -13,7 +13,7 @@ from fp8_inductor.kernels import ops
 from fp8_inductor.passes.bound.emit import Bound
 from fp8_inductor.passes.bound.leaves import Leaf
 from fp8_inductor.passes.bound.ranges import Ranges
-from fp8_inductor.passes.graph.builder import Builder, value
+from fp8_inductor.passes.graph.builder import Builder
 from fp8_inductor.passes.graph.inputs import Input
 from fp8_inductor.passes.graph.mutation import mutated_inputs
 from fp8_inductor.passes.graph.nodes import (
@@ -22,15 +22,15 @@ from fp8_inductor.passes.graph.nodes import (
     RESHAPES,
     aten,
     depends_on_data,
-    first_input,
     identity,
     is_backward,
     is_pointwise,
-    is_rounding,
     is_tensor,
     origin,
     same,
     shape,
+    uncast,
+    value,
 )
 from fp8_inductor.passes.match.linears import MATMULS, Linear, Matrix, operands
 
@@ -107,12 +107,6 @@ class Prover:
         return Proof(bound, guarded, tuple(epilogues)) if usable else None
 
 
-def _unrounded(node: fx.Node) -> Hashable:
-    while is_rounding(node) or node.target in ALIASES:
-        node = first_input(node)
-    return identity(node)
-
-
 class ProofEmitter:
     """Adds the nodes that compute proven scales. Each measurement that they rest on is taken once."""
 
@@ -122,7 +116,7 @@ class ProofEmitter:
 
     def note_cast(self, real: fx.Node, data: fx.Node, scale: fx.Node) -> None:
         """Offers a tensor's FP8 bytes, laid out as it is and never clipped, to take its norms from."""
-        self._casts.setdefault(_unrounded(real), []).append((data, scale))
+        self._casts.setdefault(identity(uncast(real)), []).append((data, scale))
 
     def scale(
         self, build: Builder, proof: Proof, scale_for: Callable[[fx.Node], fx.Node], measured: Callable[[], fx.Node]
@@ -145,7 +139,7 @@ class ProofEmitter:
         if (dim := _NORM_DIMS.get(leaf.kind)) is None:
             return None
         # A scale can be taken out of a norm only if it is the same all along it.
-        usable = [cast for cast in self._casts.get(_unrounded(leaf.node), []) if same(shape(cast[1])[dim], 1)]
+        usable = [cast for cast in self._casts.get(identity(uncast(leaf.node)), []) if same(shape(cast[1])[dim], 1)]
         if not usable:
             return None
         data, scale = usable[-1]

@@ -13,8 +13,7 @@ from fp8_inductor.passes.bound.layer_rules import LAYERS
 from fp8_inductor.passes.bound.op_rules import RULES
 from fp8_inductor.passes.bound.scope import Scope, Survey
 from fp8_inductor.passes.bound.terms import Fact, formula, is_per_row, leaves
-from fp8_inductor.passes.graph.builder import value
-from fp8_inductor.passes.graph.nodes import is_float, op, size_exprs
+from fp8_inductor.passes.graph.nodes import is_float, op, size_exprs, value
 
 # A bound with more parts than this is dropped. It would be loose, and along a residual stream it would keep growing.
 _MAX_COST = 128

@@ -16,8 +16,7 @@ from fp8_inductor.passes.bound import margins
 from fp8_inductor.passes.bound.intervals import ANYTHING, Interval, intervals
 from fp8_inductor.passes.bound.leaves import Kind, Leaf
 from fp8_inductor.passes.bound.terms import Broadcast, Fact, Size, Term, formula, is_per_row
-from fp8_inductor.passes.graph.builder import value
-from fp8_inductor.passes.graph.nodes import constant, is_float, is_tensor, op, same_rows, size_exprs, uncast
+from fp8_inductor.passes.graph.nodes import constant, is_float, is_tensor, op, same_rows, size_exprs, uncast, value
 from fp8_inductor.passes.match.activations import match_activation
 
 

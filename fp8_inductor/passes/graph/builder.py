@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fp8_inductor.internals import detect_fake_mode, enable_python_dispatcher
+from fp8_inductor.passes.graph.nodes import CONVERT, value
 
 # Keys of a node's meta, which follows it into the forward and backward graphs.
 RULE = "fp8_rule"  # why the node was added, for the diff to print
@@ -16,22 +18,8 @@ MATMUL = "fp8_matmul"  # the `node` of the report's row for this matmul, or for 
 SERVES = "fp8_serves"  # on an FP8 matmul: the same for each matmul that it stands for
 
 # Where a node came from, which half of the joint graph holds it, and which checkpoint it is in.
-_INHERITED = (
-    "nn_module_stack",
-    "fwd_nn_module_stack",
-    "stack_trace",
-    "seq_nr",
-    "partitioner_tag",
-    "recompute",
-    "ac_graph_id",
-    "custom",
-    MATMUL,
-)
-
-
-def value(node: fx.Node) -> Any:
-    """The fake tensor, or other example value, that a node yields."""
-    return node.meta.get("val")
+_PROVENANCE = ("nn_module_stack", "fwd_nn_module_stack", "stack_trace", "seq_nr", "custom", MATMUL)
+_INHERITED = (*_PROVENANCE, "partitioner_tag", "recompute", "ac_graph_id")
 
 
 def fake_mode(node: fx.Node) -> Any:
@@ -58,3 +46,7 @@ class Builder:
         if self.recompute is not None:
             node.meta["recompute"] = self.recompute
         return node
+
+
+def as_fp32(build: Builder, node: fx.Node) -> fx.Node:
+    return node if value(node).dtype == torch.float32 else build(CONVERT, node, torch.float32)

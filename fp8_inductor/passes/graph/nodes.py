@@ -12,29 +12,32 @@ import torch
 from torch import fx
 
 from fp8_inductor.internals import statically_known_true
-from fp8_inductor.passes.graph.builder import value
 
 aten = torch.ops.aten
 CONVERT = torch.ops.prims.convert_element_type.default
 RESHAPES = frozenset({aten.view.default, aten.reshape.default, aten._unsafe_view.default})
 ALIASES = frozenset({aten.alias.default, aten.detach.default})
-FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+HALVES = (torch.bfloat16, torch.float16)
+FLOATS = (torch.float64, torch.float32, *HALVES)
 _ASSUMED_SIZE = 1024
 # By name, without the overload.
 COPY_OPS = frozenset({"alias", "clone", "detach", "lift_fresh_copy", "wait_tensor"})
 RESHAPE_OPS = frozenset({"view", "_unsafe_view", "reshape", "squeeze", "unsqueeze"})
 SPLIT_OPS = frozenset({"split", "split_with_sizes", "unbind"})
+_GATHER_OPS = {"index", "_unsafe_index", "index_select", "gather"}
 # Every element of the result is an element of the first argument.
 SELECTION_OPS = (
-    RESHAPE_OPS
-    | SPLIT_OPS
-    | {"permute", "expand", "slice", "select", "repeat", "flip", "rev"}
-    | {"index", "_unsafe_index", "index_select", "gather"}
+    RESHAPE_OPS | SPLIT_OPS | _GATHER_OPS | {"permute", "expand", "slice", "select", "repeat", "flip", "rev"}
 )
 _NAMESPACES = ("aten", "prims", "_c10d_functional")
 
 Shape = tuple[sympy.Expr, ...]
 Size = Any  # an int or a SymInt
+
+
+def value(node: fx.Node) -> Any:
+    """The fake tensor, or other example value, that a node yields."""
+    return node.meta.get("val")
 
 
 def shape(node: fx.Node) -> tuple[Size, ...]:
@@ -148,6 +151,11 @@ def size_expr(size: int | torch.SymInt) -> sympy.Expr:
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
 
 
+def extent(size: Size) -> int | sympy.Expr:
+    """A plain int, if the size is the same in every call."""
+    return int(size) if size_expr(size).is_number else size_expr(size)
+
+
 def size_exprs(node: fx.Node) -> Shape:
     return tuple(size_expr(size) for size in value(node).shape)
 
@@ -190,8 +198,7 @@ def is_reshape(node: fx.Node) -> bool:
     """Whether a node holds its first argument's elements, in the same order."""
     name = op(node)
     if name == "permute":
-        sizes = size_exprs(argument(node, 0))
-        moved = [dim % len(sizes) for dim in argument(node, 1) if sizes[dim] != 1]
+        moved = [dim for dim in permutation(node) if size_exprs(first_input(node))[dim] != 1]
         return moved == sorted(moved)
     if name == "expand":
         return sympy.prod(size_exprs(node)) == sympy.prod(size_exprs(argument(node, 0)))

@@ -12,10 +12,9 @@ from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.cards.targets import Target
 from fp8_inductor.kernels.matmul import probe, summed, table, warp_specialized
 from fp8_inductor.kernels.matmul.table import Kernel, KernelChoice, Picker, Problem
-from fp8_inductor.passes.graph.builder import value
-from fp8_inductor.passes.graph.nodes import hint, shape
+from fp8_inductor.passes.graph.nodes import extent, hint, shape, value
 from fp8_inductor.passes.lower.regions import RegionFinder
-from fp8_inductor.passes.lower.translate import extent, translate
+from fp8_inductor.passes.lower.translate import translate
 
 KERNEL = "fp8_kernel"  # in a matmul's meta, which follows it through the partitioner
 _WEIGHT_STEPS = 8

@@ -12,21 +12,22 @@ from torch import fx
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.codegen.pointwise import ARITHMETIC, LOGIC, TRITON_TYPES
 from fp8_inductor.kernels.formats import FP8
-from fp8_inductor.passes.graph.builder import value
 from fp8_inductor.passes.graph.nodes import (
     ALIASES,
     CONVERT,
     RESHAPES,
     Size,
     aten,
+    extent,
     first_input,
+    is_reshape,
     is_tensor,
     keeps_dims,
     op,
-    permutation,
     reduced_dims,
     same,
     shape,
+    value,
 )
 from fp8_inductor.passes.match.extremes import LEFT_TO_INDUCTOR
 
@@ -88,9 +89,7 @@ class Domain:
     @staticmethod
     def of(node: fx.Node) -> Domain | None:
         *leading, width = shape(node)
-        if not isinstance(width, int) and not width.node.expr.is_number:
-            return None
-        return Domain(math.prod(leading), int(width)) if int(width) > 1 else None
+        return Domain(math.prod(leading), int(width)) if isinstance(extent(width), int) and int(width) > 1 else None
 
     def span(self, node: fx.Node) -> tuple[bool, bool] | None:
         """Whether a tensor covers the rows, and the columns. None if it does not lie in the domain."""
@@ -119,11 +118,9 @@ class Domain:
             return False
         if node.target in CONSTANTS:
             return isinstance(node.args[-1], int | float)
-        if node.target is aten.permute.default:
-            moved = [dim for dim in permutation(node) if not same(shape(first_input(node))[dim], 1)]
-            if moved != sorted(moved):
-                return False
-        return self.span(first_input(node)) == span if node.target in VIEWS else _is_elementwise(node)
+        if node.target in VIEWS:
+            return is_reshape(node) and self.span(first_input(node)) == span
+        return _is_elementwise(node)
 
     def follows_column_variance(self, node: fx.Node, steps: int = _STEPS_FROM_VARIANCE) -> bool:
         """Whether a vector is made from the variances of columns, as a batch norm's rsqrt(variance + eps) is."""

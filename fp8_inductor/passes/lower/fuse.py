@@ -25,13 +25,13 @@ from fp8_inductor.kernels.cast import align, largest_scale, rowwise, tiled
 from fp8_inductor.kernels.codegen.program import Launcher
 from fp8_inductor.kernels.launch.inductor import InductorLauncher, as_lowering, dense, in_memory
 from fp8_inductor.kernels.matmul import epilogue, lowering, streaming, summed, table
-from fp8_inductor.passes.graph.builder import fake_mode, value
-from fp8_inductor.passes.graph.nodes import first_input, shape
+from fp8_inductor.passes.graph.builder import fake_mode
+from fp8_inductor.passes.graph.nodes import extent, first_input, shape, value
 from fp8_inductor.passes.lower.choose import KERNEL, arguments, by_input, choose_kernels, is_from_inputs, problem_of
 from fp8_inductor.passes.lower.outputs import result_of
 from fp8_inductor.passes.lower.portable import inline
 from fp8_inductor.passes.lower.regions import ROOTS, Region, RegionFinder
-from fp8_inductor.passes.lower.translate import extent, translate
+from fp8_inductor.passes.lower.translate import translate
 
 Kernel = Callable[[Sequence[Any], Launcher], list[Any]]
 _GAP = 1 << 20  # between ranks, so that a new node seldom has to push its users along

@@ -11,8 +11,7 @@ from torch import fx
 
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.formats import FP8
-from fp8_inductor.passes.graph.builder import value
-from fp8_inductor.passes.graph.nodes import CONVERT, aten, is_pointwise, is_view
+from fp8_inductor.passes.graph.nodes import CONVERT, aten, is_pointwise, is_view, value
 from fp8_inductor.passes.lower.domain import CONSTANTS, OURS, VIEWS, Domain, narrows
 
 _REDUCTIONS = (aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.var_mean.correction)

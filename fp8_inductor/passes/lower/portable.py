@@ -12,7 +12,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from fp8_inductor.internals import select_decomp_table
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.matmul import torch_mm
-from fp8_inductor.passes.graph.builder import fake_mode, value
+from fp8_inductor.passes.graph.builder import fake_mode
+from fp8_inductor.passes.graph.nodes import value
 
 
 def _widened_mm(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Any, dtype: Any, *_: Any) -> Tensor:

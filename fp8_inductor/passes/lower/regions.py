@@ -15,8 +15,8 @@ from torch import fx
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.cast.rowwise import WIDEST_WITH_SUMS
 from fp8_inductor.kernels.formats import FP8
-from fp8_inductor.passes.graph.builder import RULE, value
-from fp8_inductor.passes.graph.nodes import aten, first_input, is_backward
+from fp8_inductor.passes.graph.builder import RULE
+from fp8_inductor.passes.graph.nodes import aten, first_input, is_backward, value
 from fp8_inductor.passes.lower.domain import CONSTANTS, COPIES, VIEWS, Domain, narrows
 from fp8_inductor.passes.lower.outputs import choose_outputs, needs_memory
 from fp8_inductor.passes.lower.scales import epilogue_can_scale, is_deferred_measurement, measures

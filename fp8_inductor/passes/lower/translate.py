@@ -13,26 +13,20 @@ from torch import fx
 
 from fp8_inductor.internals import inductor_config
 from fp8_inductor.kernels import ops
-from fp8_inductor.kernels.codegen.program import Extent, Output, Program, Source, Value, apply, constant
+from fp8_inductor.kernels.codegen.program import Output, Program, Source, Value, apply, constant
 from fp8_inductor.kernels.codegen.simplify import divide, folded, power, reciprocal, tanh_by_sigmoid
 from fp8_inductor.kernels.formats import FP8
-from fp8_inductor.passes.graph.builder import value
-from fp8_inductor.passes.graph.nodes import Size, aten, first_input, hint, op, same, shape
+from fp8_inductor.passes.graph.nodes import HALVES, aten, extent, first_input, hint, op, same, shape, value
 from fp8_inductor.passes.lower.domain import CONSTANTS, COPIES, OURS, VIEWS, is_stacking, is_statistic
 from fp8_inductor.passes.lower.outputs import result_of
 from fp8_inductor.passes.lower.regions import Region
 from fp8_inductor.passes.lower.scales import measures
 
-_HALF = (torch.float16, torch.bfloat16)
 _KINDS = {(True, True): "full", (True, False): "row", (False, True): "column", (False, False): "scalar"}
 
 
-def extent(size: Size) -> Extent:
-    return size if isinstance(size, int) else int(size) if size.node.expr.is_number else size.node.expr
-
-
 def _is_half(x: Value) -> bool:
-    return _is_half(x.args[0]) if x.op == "copy" else x.op in ("load", "round") and x.dtype in _HALF
+    return _is_half(x.args[0]) if x.op == "copy" else x.op in ("load", "round") and x.dtype in HALVES
 
 
 class _Translation:
@@ -151,7 +145,7 @@ class _Translation:
     def as_compared(operand: Value, node: fx.Node) -> Value:
         """A number that is compared with a half-precision tensor is rounded like it, as a mask's lowest value is."""
         dtype = value(node.all_input_nodes[0]).dtype
-        if operand.op == "constant" and dtype in _HALF:
+        if operand.op == "constant" and dtype in HALVES:
             return constant(torch.tensor(operand.detail).to(dtype).item())
         return operand
 
@@ -160,7 +154,7 @@ class _Translation:
         exact = node.target in VIEWS or result.op in ("load", "constant", "round") or self.domain.is_column_sum(node)
         # A matmul's result is always rounded, so that a forward has the same bits whether or not it is kept.
         rounded = node in self.region.outputs or node.target is ops.scaled_mm or inductor_config.emulate_precision_casts
-        self.values[node] = apply("round", [result], dtype) if rounded and dtype in _HALF and not exact else result
+        self.values[node] = apply("round", [result], dtype) if rounded and dtype in HALVES and not exact else result
 
     def output(self, node: fx.Node) -> Output:
         span = self.domain.span(node)

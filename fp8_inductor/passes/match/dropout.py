@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fp8_inductor.passes.graph.builder import value
-from fp8_inductor.passes.graph.nodes import COPY_OPS, constant, is_float, is_tensor, op, size_exprs, uncast
+from fp8_inductor.passes.graph.nodes import COPY_OPS, constant, is_float, is_tensor, op, size_exprs, uncast, value
 
 
 def is_mask(node: Any) -> bool:

@@ -18,7 +18,6 @@ import torch
 from torch import fx
 
 from fp8_inductor.kernels import ops
-from fp8_inductor.passes.graph.builder import value
 from fp8_inductor.passes.graph.inputs import Input
 from fp8_inductor.passes.graph.nodes import (
     ALIASES,
@@ -33,6 +32,7 @@ from fp8_inductor.passes.graph.nodes import (
     permutation,
     same,
     shape,
+    value,
 )
 from fp8_inductor.passes.graph.source import module_name
 

@@ -9,7 +9,6 @@ import sympy
 import torch
 from torch import fx
 
-from fp8_inductor.passes.graph.builder import value
 from fp8_inductor.passes.graph.nodes import (
     argument,
     constant,
@@ -21,6 +20,7 @@ from fp8_inductor.passes.graph.nodes import (
     size_exprs,
     uncast,
     upstream,
+    value,
 )
 from fp8_inductor.passes.match.polynomial import ARITHMETIC, RSTD, Polynomial, atom, is_row_sum, read, row_sum, size
 

@@ -19,7 +19,6 @@ import sympy
 import torch
 from torch import fx
 
-from fp8_inductor.passes.graph.builder import value
 from fp8_inductor.passes.graph.nodes import (
     argument,
     constant,
@@ -30,6 +29,7 @@ from fp8_inductor.passes.graph.nodes import (
     size_expr,
     size_exprs,
     uncast,
+    value,
 )
 
 Monomial = frozenset[tuple[Hashable, int]]

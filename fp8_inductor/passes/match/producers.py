@@ -9,6 +9,7 @@ from fp8_inductor.passes.graph.nodes import (
     SELECTION_OPS,
     SPLIT_OPS,
     argument,
+    is_backward,
     is_float,
     is_rounding,
     op,
@@ -62,24 +63,20 @@ def _behind(node: fx.Node) -> fx.Node | None:
     return None
 
 
-def _is_backward(node: fx.Node) -> bool:
-    return "backward" in str(node.meta.get("partitioner_tag"))
-
-
 def _layer(node: fx.Node) -> str | None:
     if not is_float(node) or uncast(node) is not node:
         return None
     if match_attention(node):
         return "attention"
     if op(node) in ("mm", "addmm", "bmm", "baddbmm"):
-        return "matmul_backward" if _is_backward(node) else "matmul"
+        return "matmul_backward" if is_backward(node) else "matmul"
     if op(node) == "getitem" and op(node.args[0]).removesuffix("_backward") in FUSED_ATTENTION:
         return "attention_backward" if op(node.args[0]).endswith("_backward") else None
     if match_softmax(node):
         return "softmax"
     if deviation := match_norm(node):
         return deviation.name
-    if _is_backward(node):
+    if is_backward(node):
         if match_softmax_backward(node):
             return "softmax_backward"
         if backward := match_norm_backward(node):
@@ -93,7 +90,7 @@ def _activation_name(node: fx.Node, found: Activation) -> str:
     if not found.derivative:
         if not factors or found.name not in _GATED:
             return found.name
-        return _GATED[found.name] + ("_backward" if _is_backward(node) else "")
+        return _GATED[found.name] + ("_backward" if is_backward(node) else "")
     # A gated unit's incoming gradient has been multiplied by the other branch.
     if len(factors) == 1 and op(factors[0]) == "mul":
         factors = [factor for factor in factors[0].all_input_nodes if _is_full(factor, node)]

@@ -14,7 +14,6 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 
 from torch import fx
 
-from fp8_inductor.passes.graph.builder import value
 from fp8_inductor.passes.graph.nodes import (
     CONVERT,
     RESHAPES,
@@ -24,8 +23,9 @@ from fp8_inductor.passes.graph.nodes import (
     is_tensor,
     is_view,
     origin,
-    same,
     shape,
+    size_exprs,
+    value,
 )
 from fp8_inductor.passes.match.linears import MATMULS, Linear, Matmul, bias
 
@@ -83,13 +83,9 @@ def _is_sum(node: fx.Node) -> bool:
     """Of two tensors like itself."""
     if node.target is not aten.add.Tensor or node.kwargs or len(node.all_input_nodes) != 2:
         return False
+    like = value(node).dtype, size_exprs(node), True
     return all(
-        is_tensor(term)
-        and value(term).dtype == value(node).dtype
-        and len(shape(term)) == len(shape(node))
-        and all(map(same, shape(term), shape(node)))
-        and value(term).is_contiguous()
-        for term in node.all_input_nodes
+        is_tensor(t) and (value(t).dtype, size_exprs(t), value(t).is_contiguous()) == like for t in node.all_input_nodes
     )
 
 

@@ -9,8 +9,17 @@ from torch import fx
 
 from fp8_inductor.kernels import ops
 from fp8_inductor.names import MOST_EXPERTS
-from fp8_inductor.passes.graph.builder import value
-from fp8_inductor.passes.graph.nodes import aten, first_input, hint, is_backward, is_tensor, is_view, shape
+from fp8_inductor.passes.graph.nodes import (
+    aten,
+    first_input,
+    hint,
+    is_backward,
+    is_tensor,
+    is_view,
+    reduced_dims,
+    shape,
+    value,
+)
 from fp8_inductor.passes.match.linears import GROUPED, MATMULS
 
 _MATMULS = frozenset({*MATMULS, GROUPED, ops.scaled_mm})
@@ -73,7 +82,7 @@ def _through(node: fx.Node, user: fx.Node, uses: Use) -> Use:
         uses |= Use.LOG_SOFTMAX
     elif packet is aten.log:
         uses |= Use.LOG
-    elif packet is aten.sum and Use.LOG in uses and _width(node) > 1 and _sums_rows(user):
+    elif packet is aten.sum and Use.LOG in uses and _width(node) > 1 and reduced_dims(user) == (-1,):
         uses |= Use.LOG_OF_SUM
     elif packet is aten.exp and Use.LOG_OF_SUM in uses:
         uses |= Use.LOGSUMEXP
@@ -88,12 +97,6 @@ def _through(node: fx.Node, user: fx.Node, uses: Use) -> Use:
         return uses & ~(Use.RANKED | Use.PART_RANKED)
     is_part = Use.RANKED in uses and _width(user) <= MOST_EXPERTS and _width(user) < _width(source)
     return uses | Use.PART_RANKED if is_part else uses
-
-
-def _sums_rows(node: fx.Node) -> bool:
-    rank = len(shape(first_input(node)))
-    dims = node.args[1] if len(node.args) > 1 else None
-    return isinstance(dims, list) and [dim % rank for dim in dims] == [rank - 1]  # type: ignore[operator]
 
 
 def find_uses(graph: fx.Graph) -> dict[fx.Node, Use]:

@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from torch import fx
 
 from fp8_inductor.kernels.formats import E4M3
-from fp8_inductor.passes.graph.builder import value
-from fp8_inductor.passes.graph.nodes import Size, hint, is_backward, is_checkpointed
+from fp8_inductor.passes.graph.nodes import Size, hint, is_backward, is_checkpointed, size_expr, value
 from fp8_inductor.passes.graph.source import module_name, source_line
 from fp8_inductor.passes.match.linears import Matmul, operands, stored_weight
 from fp8_inductor.passes.match.producers import producer
@@ -26,7 +25,7 @@ _OPAQUE = {
 
 
 def _size(size: Size) -> int | str:
-    return size if isinstance(size, int) else int(size) if size.node.expr.is_number else str(size)
+    return int(size) if size_expr(size).is_number else str(size)
 
 
 def _operand(decision: Decision, matmul: Matmul, name: str, made_by: Callable[[fx.Node], str]) -> OperandRecord:

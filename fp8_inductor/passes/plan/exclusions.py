@@ -9,15 +9,24 @@ from torch import fx
 
 from fp8_inductor.kernels.formats import ALIGNMENT
 from fp8_inductor.names import MOST_EXPERTS, is_adapter_name, is_adapter_size, is_head_name, is_head_size
-from fp8_inductor.passes.graph.builder import value
 from fp8_inductor.passes.graph.inputs import Input
-from fp8_inductor.passes.graph.nodes import aten, depends_on_data, first_input, hint, origin, same, shape
+from fp8_inductor.passes.graph.nodes import (
+    HALVES,
+    aten,
+    depends_on_data,
+    extent,
+    first_input,
+    hint,
+    origin,
+    same,
+    shape,
+    value,
+)
 from fp8_inductor.passes.graph.source import module_name
 from fp8_inductor.passes.match.linears import Linear
 from fp8_inductor.passes.match.producers import producer
 from fp8_inductor.passes.match.uses import Use, find_updates, find_uses
 
-_HALF = (torch.bfloat16, torch.float16)
 _GRAD_CALL = "_autograd_grad"  # as torch.func.grad is traced
 _LAYER_CALLS = ("linear", "Linear", _GRAD_CALL)
 _MOST_EXPERTS_UNSEEN = 512  # for a router that nothing but its size gives away
@@ -27,14 +36,14 @@ def obstacle(linear: Linear) -> str:
     """What no option can overrule."""
     tokens, outputs, inputs = linear.sizes
     dtype = value(linear.node).dtype
-    if dtype not in (*_HALF, torch.float32):
+    if dtype not in (*HALVES, torch.float32):
         return f"its dtype is {dtype}"
     if depends_on_data(linear.batch) or (linear.is_batched and depends_on_data(tokens)):
         return "the size of its batch depends on data, and may be zero"
     if hint(tokens * outputs * inputs * linear.batch) == 0:
         return "it is empty"
     for name, size in (("input", inputs), ("output", outputs)):
-        if not isinstance(size, int) and not size.node.expr.is_number:
+        if not isinstance(extent(size), int):
             return f"its {name} width is dynamic, and FP8 needs a multiple of {ALIGNMENT}"
         if int(size) % ALIGNMENT:
             return f"its {name} width {size} is not a multiple of {ALIGNMENT}"
@@ -60,8 +69,8 @@ class Exclusions:
         self._weights = weights
         lookups = graph.find_nodes(op="call_function", target=aten.embedding.default)
         self._embeddings = {origin(first_input(node)): shape(first_input(node)) for node in lookups}
-        self._half_model = any(value(linear.node).dtype in _HALF for linear in linears) or any(
-            value(node).dtype in _HALF for node in weights if node.op == "placeholder"
+        self._half_model = any(value(linear.node).dtype in HALVES for linear in linears) or any(
+            value(node).dtype in HALVES for node in weights if node.op == "placeholder"
         )
         self._uses = find_uses(graph)
         self._updated, self._in_update = find_updates(graph)

@@ -6,10 +6,9 @@ from collections.abc import Collection
 
 from torch import fx
 
-from fp8_inductor.passes.graph.builder import value
 from fp8_inductor.passes.graph.inputs import Input
 from fp8_inductor.passes.graph.mutation import mutated_inputs
-from fp8_inductor.passes.graph.nodes import hint, is_backward, is_copy, is_pointwise, is_tensor, origin, shape
+from fp8_inductor.passes.graph.nodes import hint, is_backward, is_copy, is_pointwise, is_tensor, origin, shape, value
 
 _MOST_STEPS = 32
 _MOST_TENSORS_READ = 2  # a gated activation's two; more would cost more time than the memory is worth

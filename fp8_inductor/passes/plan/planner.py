@@ -15,9 +15,8 @@ from fp8_inductor.kernels.matmul import probe, table
 from fp8_inductor.names import matches
 from fp8_inductor.options import Options
 from fp8_inductor.passes.bound import Prover
-from fp8_inductor.passes.graph.builder import value
 from fp8_inductor.passes.graph.inputs import Input
-from fp8_inductor.passes.graph.nodes import hint, identity, is_pointwise, origin, shape
+from fp8_inductor.passes.graph.nodes import hint, identity, is_pointwise, origin, shape, value
 from fp8_inductor.passes.match import siblings
 from fp8_inductor.passes.match.linears import Linear, Matmul, stored_weight
 from fp8_inductor.passes.match.producers import producer

@@ -11,8 +11,8 @@ from torch import fx
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.formats import Format
 from fp8_inductor.passes.bound import ProofEmitter
-from fp8_inductor.passes.graph.builder import Builder, value
-from fp8_inductor.passes.graph.nodes import CONVERT, aten, same, shape
+from fp8_inductor.passes.graph.builder import Builder, as_fp32
+from fp8_inductor.passes.graph.nodes import aten, same, shape, value
 from fp8_inductor.passes.match.linears import Matrix
 from fp8_inductor.passes.plan.scales import Scale
 
@@ -39,11 +39,6 @@ def as_in_memory(build: Builder, matrix: Matrix) -> Matrix:
     if same(down, 1) and not same(across, 1) and not same(shape(matrix.node)[-2], 1):
         return Matrix(swap(build, matrix.node), not matrix.transposed)
     return matrix
-
-
-def _magnitude(build: Builder, node: fx.Node, dims: list[int]) -> fx.Node:
-    wide = node if value(node).dtype == torch.float32 else build(CONVERT, node, torch.float32)
-    return build(aten.amax.default, build(aten.abs.default, wide), dims, True)
 
 
 class Caster:
@@ -80,7 +75,7 @@ class Caster:
             return build(ops.scale_for, bound, scale.format.dtype, scale.pow2)
 
         def measured() -> fx.Node:
-            return scale_for(_magnitude(build, node, dims))
+            return scale_for(build(aten.amax.default, build(aten.abs.default, as_fp32(build, node)), dims, True))
 
         if scale.given:
             one = [1] * len(shape(node))

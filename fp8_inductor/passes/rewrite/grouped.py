@@ -20,9 +20,9 @@ from fp8_inductor.kernels.formats import ALIGNMENT
 from fp8_inductor.kernels.matmul import table
 from fp8_inductor.kernels.matmul.grouped import MOST_GROUPS
 from fp8_inductor.options import Options
-from fp8_inductor.passes.graph.builder import SERVES, Builder, value
+from fp8_inductor.passes.graph.builder import SERVES, Builder
 from fp8_inductor.passes.graph.inputs import Input
-from fp8_inductor.passes.graph.nodes import argument, depends_on_data
+from fp8_inductor.passes.graph.nodes import argument, depends_on_data, value
 from fp8_inductor.passes.match.experts import match_experts
 from fp8_inductor.passes.match.linears import GROUPED, Linear, Matmul
 from fp8_inductor.passes.plan.cost import Work

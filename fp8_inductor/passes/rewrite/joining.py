@@ -10,8 +10,8 @@ from torch import fx
 
 from fp8_inductor.internals import enable_python_dispatcher
 from fp8_inductor.kernels import ops
-from fp8_inductor.passes.graph.builder import Builder, fake_mode, value
-from fp8_inductor.passes.graph.nodes import CONVERT, aten, first_input, is_backward, is_rounding
+from fp8_inductor.passes.graph.builder import Builder, fake_mode
+from fp8_inductor.passes.graph.nodes import CONVERT, aten, first_input, is_backward, is_rounding, value
 from fp8_inductor.passes.graph.transaction import detach
 from fp8_inductor.passes.match.siblings import as_term, takes_any_strides, views_and_readers
 

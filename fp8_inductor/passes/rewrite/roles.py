@@ -19,8 +19,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.formats import E4M3, Format
-from fp8_inductor.passes.graph.builder import SERVES, Builder, value
-from fp8_inductor.passes.graph.nodes import aten, is_backward, is_checkpointed, same, shape
+from fp8_inductor.passes.graph.builder import SERVES, Builder
+from fp8_inductor.passes.graph.nodes import aten, is_backward, is_checkpointed, same, shape, value
 from fp8_inductor.passes.graph.transaction import detach
 from fp8_inductor.passes.match.linears import Linear, Matmul, Matrix, bias, stored_weight
 from fp8_inductor.passes.plan.decision import Decision

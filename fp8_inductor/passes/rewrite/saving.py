@@ -9,7 +9,6 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from fp8_inductor.internals import functorch_config
 from fp8_inductor.kernels import ops
-from fp8_inductor.passes.graph.builder import value
 from fp8_inductor.passes.graph.mutation import mutated_inputs, writes
 from fp8_inductor.passes.graph.nodes import (
     aten,
@@ -20,6 +19,7 @@ from fp8_inductor.passes.graph.nodes import (
     is_pointwise,
     is_tensor,
     origin,
+    value,
 )
 from fp8_inductor.passes.match.extremes import protect_matched_extremes
 from fp8_inductor.passes.rewrite.casts import Operand

@@ -6,8 +6,8 @@ import torch
 from torch import fx
 
 from fp8_inductor.kernels.formats import ALIGNMENT
-from fp8_inductor.passes.graph.builder import Builder, value
-from fp8_inductor.passes.graph.nodes import aten, depends_on_data, same, shape
+from fp8_inductor.passes.graph.builder import Builder
+from fp8_inductor.passes.graph.nodes import aten, depends_on_data, same, shape, value
 from fp8_inductor.passes.match.linears import Linear, Matmul, Matrix, bias
 from fp8_inductor.passes.rewrite.casts import sizes_of, swap
 

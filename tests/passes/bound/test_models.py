@@ -12,7 +12,8 @@ from torch._inductor import lowering
 from fp8_inductor.passes.bound import op_rules
 from fp8_inductor.passes.bound.leaves import Leaf
 from fp8_inductor.passes.bound.ranges import Ranges
-from fp8_inductor.passes.graph.builder import RULE, Builder, value
+from fp8_inductor.passes.graph.builder import RULE, Builder
+from fp8_inductor.passes.graph.nodes import value
 from fp8_inductor.passes.match.producers import producer
 from tests.support.bound_graphs import Traced, tiny_model
 
