@@ -91,5 +91,6 @@ grouped_scaled_mm = define(
     lambda *args: fake_scaled_mm(*args[:5], torch.bfloat16),
     opaque=True,
 )
+snapshot = define(reference.snapshot, "(Tensor x) -> Tensor", opaque=True)
 dequantize = define(reference.dequantize, "(Tensor data, Tensor scale, ScalarType dtype) -> Tensor", _fake_cast)
 register_flop_formula([scaled_mm.overloadpacket, grouped_scaled_mm.overloadpacket])(_matmul_flops)

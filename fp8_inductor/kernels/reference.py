@@ -129,6 +129,11 @@ def add_products(products: Sequence[Tensor]) -> Tensor:
     return sum(products[1:], products[0])
 
 
+def snapshot(x: Tensor) -> Tensor:
+    """A clone that the compiler cannot take for needless, as it does even where `x` is changed afterwards."""
+    return x.clone()
+
+
 def dequantize(data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     """The real values of a stored weight, whose e4m3 bytes are held as uint8."""
     return (data.view(E4M3).float() * scale).to(dtype).contiguous()

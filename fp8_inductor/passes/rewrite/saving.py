@@ -63,6 +63,8 @@ class Saving:
                 and not writes(user, source)
             ):
                 user.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+                if user.target is aten.clone.default and not user.kwargs:
+                    user.target = ops.snapshot
         protect_matched_extremes(graph)
         for node in self.recomputed:
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)

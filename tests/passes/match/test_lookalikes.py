@@ -97,6 +97,12 @@ def codebook_across_a_break(m, x):
     return out.float()
 
 
+def cloned_codebook(m, x):
+    out = m.a(x) @ m.state.clone().T
+    m.state.mul_(-0.5)
+    return out
+
+
 def scaled_codebook(m, x):
     out = m.a(x) @ (m.state * 2).T
     m.state.mul_(-0.5)
@@ -113,6 +119,7 @@ def scaled_codebook(m, x):
         (recurrent_across_a_break, TOKENS),
         (codebook, 80),
         (codebook_across_a_break, 80),
+        (cloned_codebook, 80),
         (scaled_codebook, 80),
     ],
 )
