@@ -8,12 +8,16 @@ import json
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
+from click.testing import CliRunner
 from torch import nn
 
 import fp8_inductor
+from fp8_inductor.cli import actions, commands
 
 HERE = Path(__file__).parent
 OPTIONS = {
@@ -84,6 +88,29 @@ def flags(*command):
             yield from (f"{names[-1]} {choice}" for choice in choices.split("|"))
 
 
+def printed_keys(command, *words):
+    """The keys that a command prints under `--json`, for a small model that is planned for an H100."""
+    settings = ("--set", "fp8.force=true", "--set", "fp8.scaling=rowwise")
+    words = [command, "example-mlp", "--target", "h100", *settings, "--json", *words]
+    result = CliRunner().invoke(commands.main, words, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    # A node's inputs are keyed by their names, which are the graph's and no part of the interface.
+    return sorted({key for key in keys(json.loads(result.stdout)) if ".inputs." not in key})
+
+
+def json_interface():
+    """The other commands print a `to_dict()`. The card and its timings, which `tune` needs, are stood in for."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.object(actions, "_hopper", lambda: "NVIDIA H100"),
+        mock.patch.object(actions.sweep, "tune", lambda shapes, progress: []),
+    ):
+        return {
+            "fp8-inductor diff --json": printed_keys("diff", "--train", "--code"),
+            "fp8-inductor tune --json": printed_keys("tune", "--output", f"{folder}/table.json"),
+        }
+
+
 def interface():
     """Lines by subject. The report is that of whatever the caller has compiled."""
     model, x = nn.Sequential(nn.Conv1d(8, 8, 1), *linears()), torch.randn(2, 8, 32, requires_grad=True)
@@ -95,7 +122,7 @@ def interface():
     found |= {f"{name}().": attributes(result) for name, result in results.items()}
     found |= {f"{name}().to_dict()": keys(result.to_dict()) for name, result in results.items()}
     found |= {f"fp8-inductor {name}": flags(name) for name in found["fp8-inductor"] if name[0] != "-"}
-    return {subject: sorted(set(lines)) for subject, lines in found.items()}
+    return {subject: sorted(set(lines)) for subject, lines in found.items()} | json_interface()
 
 
 def accepts(options):
@@ -104,7 +131,7 @@ def accepts(options):
 
 
 def main():
-    from fp8_inductor.kernels.cards.tuning import Entry, Tile, write_table
+    from fp8_inductor.kernels.tuning import Entry, Tile, write_table  # where that commit had them
 
     torch.manual_seed(0)
     x, outputs = torch.randn(24, 32), {}

@@ -62,7 +62,7 @@ def test_processes_that_share_a_cache_each_get_their_cold_result(graphs, tmp_pat
         assert (hits, hits_again) == (0, 1)
         assert report == report_again and [row["fp8"] for row in report] == [True] * (name != "plain")
 
-    with (tmp_path / PACKAGE.name / "passes" / "exclusions.py").open("a") as source:
+    with (tmp_path / PACKAGE.name / "passes" / "plan" / "exclusions.py").open("a") as source:
         source.write("\n\ndef obstacle(linear):\n    return 'this version converts nothing'\n")
     output, hits, report = run("fp8")["fp8"]
     assert error(output, cold["plain"]) < 1e-6 and hits == 0
