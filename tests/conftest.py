@@ -1,5 +1,8 @@
+import gc
+
 import pytest
 import torch
+from torch._inductor.cpu_vec_isa import VecISA
 
 import fp8_inductor  # noqa: F401  (registers the backend in a plain checkout)
 from tests.support.running import through_reference
@@ -7,8 +10,20 @@ from tests.support.running import through_reference
 HAS_FP8_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)
 
 
+def pytest_configure():
+    # Tracing makes millions of objects, and by default Python spends much of its time looking for cycles among them.
+    gc.set_threshold(100_000, 20, 20)
+    # Inductor builds a probe for each instruction set. To load each, torch 2.11 would import itself in a new process.
+    VecISA._avx_py_load = ""
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
+    # The longest tests start first, so that xdist's workers finish together.
+    items.sort(key=lambda item: not item.get_closest_marker("pretrained"))
     for item in items:
+        if not any(map(item.get_closest_marker, ("slow", "pretrained", "gpu"))):
+            item.add_marker(pytest.mark.quick)
         if item.get_closest_marker("gpu") and not HAS_FP8_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU with FP8 units"))
 
@@ -21,14 +36,14 @@ def fresh_compiler():
 
 @pytest.fixture
 def graphs():
-    """The backend's passes and the partitioner run as usual, and their graphs run through the twins: no C++."""
+    """The backend's passes and the partitioner run as usual, and their graphs run through the references: no C++."""
     with through_reference() as graphs:
         yield graphs
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    """The twins on the CPU, and the whole of Inductor on a GPU. Pass `fp8.force`, since tests are small."""
+    """The references on the CPU, and the whole of Inductor on a GPU. Pass `fp8.force`, since tests are small."""
     if request.param == "cpu":
         request.getfixturevalue("graphs")
     with torch.device(request.param):

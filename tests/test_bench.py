@@ -18,6 +18,8 @@ from bench.steps import kind_of, prepare
 from bench.worker import Settings
 from bench.workloads import BLOCKS, MLP_GRID, TRANSFORMERS, WORKLOADS
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", autouse=True)
 def frozen_heap():

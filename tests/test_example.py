@@ -13,6 +13,8 @@ pytest.importorskip("tqdm")
 
 from examples import train_llama
 
+pytestmark = pytest.mark.slow
+
 
 def test_no_held_out_passage_is_trained_on():
     size = replace(train_llama.LLAMA_8B_WIDE, steps=100)

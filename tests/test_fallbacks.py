@@ -125,6 +125,7 @@ def in_a_process(module):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_a_torch_that_lacks_any_one_private_name():
     outcomes = in_a_process("tests.support.without_names")
     assert len(outcomes) > 12
@@ -134,6 +135,7 @@ def test_a_torch_that_lacks_any_one_private_name():
     assert outcomes["counters"][2] and not outcomes["detect_fake_mode"][2]
 
 
+@pytest.mark.slow
 def test_plans_diffs_and_emulation_need_no_triton():
     seen = in_a_process("tests.support.without_triton")
     assert 0.02 < seen["error"] < 0.05 and "6 of 6 matmuls run in FP8" in seen["explain"]

@@ -31,6 +31,7 @@ def test_help_does_not_import_torch(words):
     assert "fp8-inductor" in done.stdout and "click" in imported and "torch" not in imported
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_colour():
     ours, theirs = pty.openpty()
     environment = {key: value for key, value in os.environ.items() if key != "NO_COLOR"} | {
@@ -151,6 +152,7 @@ def test_the_examples_are_worth_converting(cli, name, count):
     assert sum(row["fp8"] for row in rows) == count
 
 
+@pytest.mark.slow
 def test_a_transformers_folder(cli):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2, "max_position_embeddings": 128}

@@ -47,6 +47,7 @@ def test_a_folder_that_cannot_be_written_stops_the_compile(graphs, tmp_path):
     assert not graphs.forward
 
 
+@pytest.mark.slow
 @pytest.mark.internals
 def test_logging_has_the_diff_though_the_graph_is_cached(monkeypatch):
     model, x, messages = nn.Sequential(nn.Linear(32, 32, bias=False)), torch.randn(16, 32), []

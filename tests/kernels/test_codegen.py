@@ -12,13 +12,23 @@ import pytest
 from tests.support.building import SHARED_MEMORY
 from tests.support.programs import PROGRAMS
 from tests.support.real_widths import SAMPLES
+from tests.support.tiers import sampled
 
-pytestmark = [pytest.mark.internals, pytest.mark.xdist_group("codegen")]
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("codegen")]
 
 # These add no kind of kernel to the others'.
 REPEATS = ("gelu_block", "gelu_block_rowwise", "gelu_block_proven", "gelu_block_tensorwise", "swiglu_block_exact")
 REPEATS += ("swiglu_block", "chunked_rows", "siblings", "siblings_tensorwise")
 NAMES = [name for name in PROGRAMS if name not in REPEATS]
+
+QUICK = {"squashed", "template_dynamic", "library"}
+# One program for each way into Inductor's lowering, and the kernels that come nearest to filling shared memory.
+INTERNALS = QUICK | {"siblings_dynamic", "few_tokens_stored", "experts", "library_batch_dynamic", "inductor_kernels"}
+INTERNALS |= {"library_float16", "portable_float16", "portable_batch", "swiglu_14336-bfloat16", "templates"}
+
+
+def programs(names):
+    return sampled(names, QUICK.intersection(names), INTERNALS.intersection(names))
 
 
 @pytest.fixture(scope="module")
@@ -44,18 +54,15 @@ def kernels(program, prefix):
     return [kernel for kernel in program["kernels"] if kernel["name"].startswith(prefix)]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", programs(NAMES))
 def test_every_kernel_builds_and_fits_the_card(built, name):
     assert all(kernels(built(name), prefix) for prefix in PROGRAMS[name].kernels)
     assert max(kernel["shared"] for kernel in built(name)["kernels"]) <= SHARED_MEMORY[90]
-    assert set(built(name)["calls"]) <= {
-        "extern_kernels._scaled_mm",
-        "each_scaled_mm",
-        "launch",
-    }  # no twin is left to run
+    # No op is left to run as its reference.
+    assert set(built(name)["calls"]) <= {"extern_kernels._scaled_mm", "each_scaled_mm", "launch"}
 
 
-@pytest.mark.parametrize("name", ["template", "template_dynamic", "experts"])
+@pytest.mark.parametrize("name", programs(["template", "template_dynamic", "experts"]))
 def test_the_template_uses_the_tensor_cores_and_tma(built, name):
     templates = kernels(built(name), "triton_tem")
     wanted = {"ttng.warp_group_dot", "ttng.async_tma_copy_global_to_local"}
@@ -64,7 +71,7 @@ def test_the_template_uses_the_tensor_cores_and_tma(built, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["library", "experts_library", "library_batch", "library_batch_dynamic", "portable_batch"]
+    "name", programs(["library", "experts_library", "library_batch", "library_batch_dynamic", "portable_batch"])
 )
 def test_the_library_can_run_every_matmul(built, name):
     assert built(name)["calls"] == ["extern_kernels._scaled_mm" if name == "library" else "each_scaled_mm"] * 3
@@ -88,23 +95,25 @@ def library_calls(program):
     return [re.findall(r"reinterpret_tensor\(\w+, (\([^)]*\))|\bbuf\d+", line) for line in lines]
 
 
-@pytest.mark.parametrize("name", ["library_float16", "tuned_float16", "portable_float16"])
+@pytest.mark.parametrize("name", programs(["library_float16", "tuned_float16", "portable_float16"]))
 def test_fp16_with_row_scales_gets_a_bias(built, name):
     # Forward and the input's gradient have row scales. The weight's gradient has one scale for each operand.
     assert sorted(map(len, library_calls(built(name)))) == [4, 5, 5]
 
 
-@pytest.mark.parametrize("name", ["library_float32", "portable_float32"])
+@pytest.mark.parametrize("name", programs(["library_float32", "portable_float32"]))
 def test_fp32_never_gives_the_library_row_scales(built, name):
     calls = library_calls(built(name))
     assert len(calls) == 3 and all(call[2:] == ["", ""] for call in calls)
 
 
+@pytest.mark.internals
 @pytest.mark.parametrize(("name", "offered"), [("tuned_float16", True), ("tuned_float32", False)])
 def test_the_autotuner_is_offered_the_library_only_where_one_call_is_right(built, name, offered):
     assert ["ExternKernelCaller" in choices for choices in built(name)["timed"]] == [offered] * 2
 
 
+@pytest.mark.internals
 def test_deterministic_mode_times_nothing(built):
     def most_choices(name):
         return max(kernel["choices"] for kernel in kernels(built(name), "fp8_"))
@@ -113,6 +122,7 @@ def test_deterministic_mode_times_nothing(built):
     assert not built("deterministic")["timed"] and most_choices("deterministic") == 1
 
 
+@pytest.mark.internals
 @pytest.mark.parametrize(
     ("name", "kinds"), [("cpp_wrapper", [r"fp8_mm_\d", "fp8_mm_sum"]), ("cpp_wrapper_template", ["triton_tem"])]
 )
@@ -124,7 +134,7 @@ def test_the_cpp_wrapper_gives_every_program_its_scratch(built, name, kinds):
     assert all(found) and sorted(int(each[1]) for each in found) == sorted(kernel["scratch"] for kernel in users)
 
 
-@pytest.mark.parametrize("name", [*SAMPLES, "templates"])
+@pytest.mark.parametrize("name", programs([*SAMPLES, "templates"]))
 def test_kernels_at_real_sizes_fit_each_card(built, name):
     found = built(name)["kernels"]
     assert {kernel["sm"] for kernel in found} == ({90} if name == "templates" else set(SHARED_MEMORY))
@@ -132,6 +142,7 @@ def test_kernels_at_real_sizes_fit_each_card(built, name):
     assert [kernel for kernel in found if max(kernel["grid"][1:], default=1) > 65535] == []
 
 
+@pytest.mark.internals
 def test_hopper_keeps_its_deep_pipelines(built):
     wide = [kernel for kernel in kernels(built("swiglu_14336-bfloat16"), "fp8_rows") if kernel["shared"] > 100 << 10]
     assert {(kernel["sm"], kernel["STAGES"]) for kernel in wide} == {(90, 3), (100, 3)}

@@ -1,4 +1,4 @@
-"""The generated kernels against the twins, tightly: in Triton's interpreter here, and for real on a GPU."""
+"""The generated kernels against the references, tightly: in Triton's interpreter here, and for real on a GPU."""
 
 import pytest
 import torch
@@ -14,14 +14,24 @@ from tests.support.interpreter import InterpreterLauncher
 from tests.support.lockstep import TOLERANCE, through_kernels
 from tests.support.programs import PROGRAMS, Case
 from tests.support.running import through_reference
+from tests.support.tiers import sampled
 from tests.support.yardstick import error, step
 
-pytestmark = pytest.mark.internals
+# Between them, these reach each kind of kernel.
+SAMPLE = [
+    "squashed",
+    "swiglu_block",
+    "adaptive_norm_dynamic",
+    "masked_softmax",
+    "template_dynamic",
+    "few_tokens_stored",
+]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_each_kernel_matches_its_twins(name, where):
+@pytest.mark.parametrize("name", sampled(PROGRAMS, quick=SAMPLE, internals=SAMPLE))
+def test_each_kernel_matches_its_reference(name, where):
     case = PROGRAMS[name]
     with torch.device(where):
         model, inputs = case.build()
@@ -34,7 +44,7 @@ def test_each_kernel_matches_its_twins(name, where):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_inductor_runs_the_kernels_as_accurately_as_the_twins(name):
+def test_inductor_runs_the_kernels_as_accurately_as_the_references(name):
     case = PROGRAMS[name]
     with torch.device("cuda"):
         model, inputs = case.build()
@@ -48,7 +58,8 @@ def test_inductor_runs_the_kernels_as_accurately_as_the_twins(name):
     assert sum(ours) <= 1.15 * sum(theirs) and max(ours) <= 1.15 * max(theirs)
 
 
-def test_the_twins_spelt_out_for_inductor_match():
+@pytest.mark.internals
+def test_the_references_spelt_out_for_inductor_match():
     model, inputs = PROGRAMS["gelu_block"].build()
     with through_reference():
         want = PROGRAMS["gelu_block"].run(model, inputs)
@@ -58,6 +69,7 @@ def test_the_twins_spelt_out_for_inductor_match():
     assert all(torch.equal(a, b) for a, b in zip(got, want, strict=True))
 
 
+@pytest.mark.internals
 def test_a_norm_and_its_backward_are_one_kernel_each():
     class Model(nn.Module):
         def __init__(self):

@@ -10,9 +10,12 @@ from tests.real_size.__main__ import main
 from tests.real_size.layers import LAYERS
 from tests.real_size.runs import RUNS, SETTINGS, build, plans
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("transformers")
 pytest.importorskip("diffusers")
 
+SAMPLE = {("llama3_8b", "train_16384"), ("llama3_8b", "stored_16"), ("mixtral_8x7b", "train_16384")}
 LETTERS = {"forward": "F", "dgrad": "D", "wgrad": "W"}
 MATMUL_KERNELS = {"scaled_mm", "grouped_scaled_mm", "fp8_mm", "fp8_mm_sum", "fp8_stream"}
 
@@ -52,7 +55,8 @@ def converted(plan):
 
 def case(layer, run, setting):
     """The settings share a trace, so they go to one process."""
-    return pytest.param(layer, run, setting, marks=pytest.mark.xdist_group(f"{layer}-{run}"))
+    tiers = [pytest.mark.quick, pytest.mark.internals] * ((layer, run) in SAMPLE)
+    return pytest.param(layer, run, setting, marks=[pytest.mark.xdist_group(f"{layer}-{run}"), *tiers])
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from fp8_inductor.kernels.codegen import functions
 from fp8_inductor.kernels.formats import E4M3
 from fp8_inductor.kernels.launch.eager import EagerLauncher
 from fp8_inductor.kernels.matmul import template
+from fp8_inductor.kernels.matmul.table import Picker
 from fp8_inductor.passes.lower.fuse import fuse
 from tests.support.building import needs
 from tests.support.programs import Case, Lambda, linear, swiglu_block, tokens
@@ -110,7 +111,7 @@ def sample(name):
         for module in graphs.forward + graphs.backward:
             for card, capabilities in cards.items():
                 graph = copy.deepcopy(module.graph)
-                fuse(graph, lambda _, card=card: TARGETS[card], tuning.Picker(), True)
+                fuse(graph, lambda _, card=card: TARGETS[card], Picker())
                 for node in (node for node in graph.nodes if hasattr(node.target, "kernel")):
                     inputs = [_on_meta(source.meta["val"]) for source in node.args]
                     node.target.kernel(inputs, _Host(TARGETS[card], capabilities, kernels))

@@ -108,9 +108,9 @@ def test_a_cast_changes_the_weights_dtype_and_not_what_is_stored(cast):
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
 def test_copies_are_equal_and_independent(duplicate):
     model = quantize_weights(mlp())
-    twin, want = duplicate(model), model(tokens())
-    assert type(twin[0]) is type(model[0]) and torch.equal(twin(tokens()), want)
-    twin[0].weight_scale.zero_()
+    clone, want = duplicate(model), model(tokens())
+    assert type(clone[0]) is type(model[0]) and torch.equal(clone(tokens()), want)
+    clone[0].weight_scale.zero_()
     duplicate(model[0].weight).zero_()
     assert torch.equal(model(tokens()), want)
 
@@ -264,6 +264,7 @@ def test_lora_learns_on_a_stored_base_and_a_merge_is_refused(store_first):
     assert model(ids, labels=ids).loss == trained
 
 
+@pytest.mark.slow
 @pytest.mark.internals
 def test_an_exported_model_runs_without_this_package(tmp_path):
     model = quantize_weights(nn.Sequential(nn.Linear(64, 48), nn.ReLU(), nn.Linear(48, 32)).bfloat16())

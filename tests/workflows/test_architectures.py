@@ -5,12 +5,15 @@ import pytest
 
 from bench import architectures
 from tests.support.running import planned_matmuls
+from tests.support.tiers import sampled
+
+pytestmark = pytest.mark.slow
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 ON_PURPOSE = ("fused attention", "convolution", "output head", "neither operand", "width 1 is", "width 10 is")
 
 
-@pytest.mark.parametrize("name", architectures.ARCHITECTURES)
+@pytest.mark.parametrize("name", sampled(architectures.ARCHITECTURES, quick=["GPT-2"], internals=["Llama"]))
 def test_forward_and_backward_are_close(graphs, name):
     pytest.importorskip(architectures.ARCHITECTURES[name].library)
     outcome = architectures.measure(name)

@@ -7,6 +7,8 @@ import torch
 
 from bench import convergence
 
+pytestmark = pytest.mark.slow
+
 
 def test_seeds_see_the_same_passages_once_each_in_another_order():
     text = torch.randint(256, (20_000,), dtype=torch.uint8).numpy().tobytes()

@@ -12,6 +12,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from tests.workflows import ranks
 from tests.workflows.common import forced
 
+pytestmark = pytest.mark.slow
+
 
 def run_two_ranks(folder):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}

@@ -77,6 +77,7 @@ def check_changing_counts(function, model):
     assert_like_yardstick(*([flat(parts) for parts in zip(*steps, strict=True)] for steps in results.values()))
 
 
+@pytest.mark.slow
 @pytest.mark.internals
 def test_counts_that_depend_on_data_run_in_fp8_in_one_graph(device):
     model = Mixture()
@@ -105,6 +106,7 @@ def test_counts_that_depend_on_data_in_other_spellings(graphs, spelling):
     assert step(function, model, (-torch.rand(300, WIDTH)).requires_grad_())[0].shape == (0, HIDDEN)
 
 
+@pytest.mark.slow
 def test_a_loop_that_breaks_the_graph_compiles_each_expert(graphs):
     model = Mixture()
     check_changing_counts(compiled(model), model)
@@ -112,6 +114,7 @@ def test_a_loop_that_breaks_the_graph_compiles_each_expert(graphs):
     assert {row["reason"] for row in rows(fp8=False)} <= {"it is empty", "expert router: its output reaches a top-k"}
 
 
+@pytest.mark.slow
 def test_switch_transformers_loop_of_modules(graphs):
     switch = pytest.importorskip("transformers.models.switch_transformers.modeling_switch_transformers")
     config = switch.SwitchTransformersConfig(d_model=WIDTH, d_ff=HIDDEN, num_experts=4, dense_act_fn="gelu")
@@ -122,6 +125,7 @@ def test_switch_transformers_loop_of_modules(graphs):
     assert converted("forward") == converted("wgrad") == {"wi", "wo"}
 
 
+@pytest.mark.slow
 def test_llama4_batched_experts(graphs):
     model = language_model("llama4_text", intermediate_size=HIDDEN, num_local_experts=16).model.layers[0].feed_forward
     wrapped, x = Lambda(lambda m, x: m.moe(x)[0], moe=model), torch.randn(2, 24, WIDTH, requires_grad=True)
@@ -148,12 +152,14 @@ def is_router(a, b):
     return WIDTH in (*a.shape, *b.shape) and not {HIDDEN, 2 * HIDDEN} & {*a.shape, *b.shape}
 
 
+@pytest.mark.slow
 def test_mixtral_with_weights_gathered_for_each_token(graphs):
     block, x = mixtral_block("batched_mm", torch.float32), torch.randn(2, 24, WIDTH, requires_grad=True)
     check_against_loop(step(compiled(block), block, x), block, x, is_router)
     assert converted("forward") == converted("dgrad") == {"gate_up_proj", "down_proj"}
 
 
+@pytest.mark.slow
 def test_mixtral_grouped(device):
     block = mixtral_block("grouped_mm", torch.bfloat16)
     function = compiled(block, dynamic=device == "cpu")
@@ -166,6 +172,7 @@ def test_mixtral_grouped(device):
     assert not fp8_inductor.report().to_dict()["other"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "dtype", "weight_gradients"),
     [("Mixtures of experts", torch.bfloat16, False), ("Stacked experts as a loop", torch.float32, True)],
@@ -187,6 +194,7 @@ def test_recipes_train_a_mixtral(graphs, recipe, dtype, weight_gradients):
     assert ("gate_up_proj" in converted("wgrad")) == weight_gradients
 
 
+@pytest.mark.slow
 def test_the_loop_over_busy_experts_is_not_compiled_as_the_docs_say(graphs):
     block, x = mixtral_block("eager", torch.float32), torch.randn(2, 24, WIDTH)
     assert error(compiled(block)(x), block(x)) < 1e-6

@@ -20,6 +20,8 @@ from tests.workflows.common import (
     run_recipe,
 )
 
+pytestmark = pytest.mark.slow
+
 LENGTHS = (3, 11, 20)
 
 

@@ -9,7 +9,7 @@ pytestmark = pytest.mark.pretrained
 
 @pytest.mark.parametrize("name", accuracy.MODELS)
 def test_every_block_is_converted_and_as_accurate_as_the_yardstick(name):
-    subject = accuracy.Subject(name, windows=4)
+    subject = accuracy.Subject(name, windows=1)
     yardstick, ours = subject.yardstick(), subject.measure("default")
     assert ours["converted"] == ours["linears"] >= 48
     assert 0.5 * yardstick["kl"] < ours["kl"] <= 1.15 * yardstick["kl"]

@@ -39,6 +39,7 @@ torch.save(results, sys.argv[1])
 """
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_processes_that_share_a_cache_each_get_their_cold_result(graphs, tmp_path):
     layer, x = nn.Linear(64, 32, bias=False), torch.randn(8, 64)

@@ -111,6 +111,7 @@ def trained_once(function, model, x):
     return flat([x.grad, *(p.grad for p in model.parameters())]), sum(n for at, n in kept.items() if at not in own)
 
 
+@pytest.mark.slow
 @pytest.mark.internals
 @pytest.mark.parametrize("kind", CHECKPOINTS)
 @pytest.mark.parametrize("place", ["inside", "outside"])
@@ -188,6 +189,7 @@ def train(model, function, steps, after_step=lambda: None):
     return flat(model.parameters())
 
 
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_bits_twice(device):
     def run(seed):
         torch.compiler.reset()

@@ -21,6 +21,8 @@ from tests.workflows.common import (
     run_recipe,
 )
 
+pytestmark = pytest.mark.slow
+
 DATA = [{"input_ids": counting(9 + 7 * i % 23, i)} for i in range(48)]
 
 

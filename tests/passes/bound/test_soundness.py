@@ -14,9 +14,8 @@ from tests.support.bound_graphs import Traced
 from tests.support.bound_layers import ACTIVATIONS, NEAR_MISSES, NORMS, SOFTMAXES
 from tests.support.programs import Lambda
 from tests.support.running import Run, graphs_run_by
+from tests.support.tiers import sampled
 from tests.support.yardstick import step
-
-pytestmark = pytest.mark.internals
 
 N = 16
 SHAPE = (2, N, N)
@@ -87,7 +86,8 @@ def hostile(rng, shape, dtype):
     return (values * rng.choice([1, 1, 1, 1, 0.01, 30, *extremes])).to(dtype)
 
 
-@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", sampled(range(18), quick=range(6), internals=range(6)))
 def test_no_value_passes_its_bound(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
@@ -132,7 +132,8 @@ def witnessed():
     return graphs_run_by(lambda module, graphs: Witness(module, graphs).run)
 
 
-@pytest.mark.parametrize("seed", range(9))
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", sampled(range(9), quick=[0, 1], internals=[0, 1]))
 def test_no_cast_clips_in_what_the_backend_really_runs(seed):
     """Here the leaves of a bound come from FP8 bytes, and the matmuls see operands that were scaled by other bounds."""
     rng = random.Random(seed)

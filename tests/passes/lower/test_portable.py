@@ -13,6 +13,7 @@ from tests.support.yardstick import error, step
 pytestmark = pytest.mark.internals
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_one_warning_and_the_portable_path(where):
     with torch.device(where):

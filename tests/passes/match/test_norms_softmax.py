@@ -58,6 +58,7 @@ def test_nothing_clips(device, case):
     assert ((output - hidden)[large] / hidden[large]).abs().max() <= 2**-4
 
 
+@pytest.mark.slow
 @each("scaling", ["auto", "proven"], gpu=["proven"])
 def test_bounds_follow_parameters_that_change(device, scaling):
     model, x = nn.Sequential(nn.LayerNorm(LONG), cases.mlp(width=LONG)), tokens(TOKENS, LONG)

@@ -52,6 +52,7 @@ def graphs_compiled(run):
     return counters["stats"]["unique_graphs"] - before
 
 
+@pytest.mark.slow
 @each("first", [15, 257], gpu=[257])
 def test_forty_lengths_need_no_more_graphs_than_inductor_does(device, first):
     model = cases.mlp(width=64, hidden=128, bias=False)

@@ -161,8 +161,9 @@ def test_backward_twice_and_with_one_output_unused(graphs):
     assert max(map(error, first, [grad @ model.a.weight, grad.T @ x])) < 0.05
 
 
+@pytest.mark.slow
 def test_the_whole_of_inductor_on_the_cpu():
-    """One real compile, with generated C++ around the twins."""
+    """One real compile, with generated C++ around the references."""
     model, x = nn.Sequential(nn.LayerNorm(W), cases.mlp(width=W, hidden=128)), tokens(40, W)
     errors = list(map(error, step(fp8(model), model, x), step(model, model, x)))
     cases.assert_all_fp8(6)

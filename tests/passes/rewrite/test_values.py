@@ -215,14 +215,14 @@ def rows_at_the_edge(dtype):
 
 
 @pytest.mark.parametrize("dtype", [E4M3, E5M2])
-def test_the_twin_takes_the_smallest_power_of_2_that_fits(dtype):
+def test_the_reference_takes_the_smallest_power_of_2_that_fits(dtype):
     x, scales = rows_at_the_edge(dtype)
     assert torch.equal(reference.quantize_rows(x, dtype, pow2=True)[1], scales)
 
 
 @pytest.mark.internals
 @pytest.mark.parametrize("pow2", [True, False])
-def test_kernels_and_twins_agree_at_the_edge_of_a_scale(device, pow2):
+def test_kernels_and_references_agree_at_the_edge_of_a_scale(device, pow2):
     """Through an identity weight, the output and the input's gradient are the FP8 values times their scales."""
     model = Lambda(lambda m, x: nn.functional.linear(x, m.weight), weight=torch.eye(64))
     x, grad = rows_at_the_edge(E4M3)[0], rows_at_the_edge(E5M2)[0]
