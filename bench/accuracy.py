@@ -165,7 +165,7 @@ class Subject:
         return {"model": self.name, "setting": "yardstick", **self.score(*self.run(self.model.base_model, mode))}
 
     def measure(self, setting: str) -> dict[str, Any]:
-        """The backend's own passes and partitioner, with its graphs run through the twins."""
+        """The backend's own passes and partitioner, with its graphs run through the references."""
         torch.compiler.reset()
         scores = _Scores()
         with graphs_run_by(lambda module, _: _Listener(module, scores).run):

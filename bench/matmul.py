@@ -22,6 +22,7 @@ from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.cards.tuning import Shape
 from fp8_inductor.kernels.launch.eager import race
 from fp8_inductor.kernels.matmul import sweep
+from fp8_inductor.kernels.matmul.sweep import library
 
 HEADLINE = [
     *((size, size, size) for size in (4096, 8192, 16384)),
@@ -40,10 +41,6 @@ INDUCTORS = {
     "triton.enable_persistent_tma_matmul": True,
     "test_configs.autotune_choice_name_regex": "tma",
 }
-
-
-def library(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> Tensor:
-    return torch._scaled_mm(a, b.T, a_scale, b_scale.T, out_dtype=torch.bfloat16, use_fast_accum=True)
 
 
 def ours(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor) -> Tensor:
@@ -98,8 +95,7 @@ def prepare(shape: Shape, scaling: str, under_load: bool) -> Callable[[], list[R
     inputs = operands(shape, scaling)
     want = library(*inputs)[-256:].float()
     for name, function in contenders.items():
-        if not (function(*inputs)[-256:] - want).norm() <= 0.02 * want.norm():
-            raise ArithmeticError(f"{name} gave a wrong result for {shape}")
+        sweep.check(function(*inputs)[-256:], want, name, shape)
 
     def measure() -> list[Row]:
         inputs = operands(shape, scaling)

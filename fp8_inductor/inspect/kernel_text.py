@@ -12,7 +12,7 @@ from torch import fx
 from fp8_inductor.inspect.diff.snapshot import CODE
 from fp8_inductor.inspect.diff.watch import Watcher
 from fp8_inductor.kernels.cards.targets import TARGETS, Target
-from fp8_inductor.kernels.codegen.program import Choice, Extent, Layout
+from fp8_inductor.kernels.codegen.program import Extent, LaunchConfig, Layout
 from fp8_inductor.options import Options
 from fp8_inductor.passes.graph.nodes import extent, value
 from fp8_inductor.passes.lower.fuse import fuse
@@ -25,7 +25,7 @@ class _Buffer(Layout):
 
 
 class _SourceRecorder:
-    """A host whose tensors are only layouts, and whose launches only note the source."""
+    """A launcher whose tensors are only layouts, and whose launches only note the source."""
 
     tune = False
     specializes = False  # Whether Gluon can be used takes a real card to find out.
@@ -43,7 +43,7 @@ class _SourceRecorder:
             strides.insert(0, strides[0] * size)
         return _Buffer(tuple(shape), tuple(strides[: len(shape)]), True, dtype)
 
-    def launch(self, source: str, arguments: dict[str, Any], choices: Sequence[Choice]) -> None:
+    def launch(self, source: str, arguments: dict[str, Any], configs: Sequence[LaunchConfig]) -> None:
         self.sources.append(source)
 
     def launch_specialized(self, source: str, arguments: dict[str, Any]) -> None:

@@ -1,1 +1,1 @@
-"""The FP8 ops, their plain-torch twins, and the Triton code that runs them on a GPU."""
+"""The FP8 ops, their plain-torch references, and the Triton code that runs them on a GPU."""

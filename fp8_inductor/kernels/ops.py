@@ -46,7 +46,7 @@ def define(
     return op
 
 
-# These fakes do no arithmetic on sizes that could add a guard, and are much faster to trace than the twins.
+# These fakes do no arithmetic on sizes that could add a guard, and are much faster to trace than the references.
 def _fake_cast(x: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return x.new_empty(x.shape, dtype=dtype)
 

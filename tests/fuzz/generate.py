@@ -6,7 +6,7 @@ import random
 from dataclasses import dataclass
 
 from fp8_inductor.kernels.cards.tuning import DEEPEST_EPILOGUE, FEW_TOKENS
-from fp8_inductor.kernels.cast.rowwise import WIDEST_BLOCK, WIDEST_WITH_SUMS
+from fp8_inductor.kernels.cast.row_configs import WIDEST_BLOCK, WIDEST_WITH_SUMS
 from tests.fuzz import ops
 from tests.fuzz.case import Case
 

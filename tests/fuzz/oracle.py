@@ -107,7 +107,7 @@ class _Trial:
         return self.results(function, self.model, self.dtype)
 
     def compiled(self):
-        """The results, whether FP8 matmuls ran, and the kernels that differ from their twins."""
+        """The results, whether FP8 matmuls ran, and the kernels that differ from the reference."""
         torch.compiler.reset()
         options = {"fp8.strict": True, "fp8.force": True, "fp8.include": ["*"], **self.options}
         function = torch.compile(
@@ -166,7 +166,7 @@ def _judge(trial, reraise):
             return Verdict("discarded", "plain Inductor fails on it too", verdict.kind)
         return verdict
     if faults:
-        return Verdict("flagged", "a kernel differs from its twins", faults[0])
+        return Verdict("flagged", "a kernel differs from its reference", faults[0])
     for name, eager in first[0].items():
         result = got.get(name, torch.zeros_like(eager))
         if (result.shape, result.dtype) != (eager.shape, eager.dtype):

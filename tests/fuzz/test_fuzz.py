@@ -104,7 +104,7 @@ def test_a_wrong_kernel_is_flagged_and_reduced():
     with mock.patch.dict(pointwise.FORMULAS, approximate_tanh="{0}", tanh="{0}"):
         verdict = check(CASE.source)
         *_, (smallest, _) = reductions(CASE, verdict, seconds=float("inf"))
-    assert verdict.kind == "a kernel differs from its twins"
+    assert verdict.kind == "a kernel differs from its reference"
     assert list(smallest.parts) == ["fc1"] and "tanh" in smallest.source and not smallest.training
 
 

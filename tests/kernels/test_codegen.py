@@ -59,7 +59,7 @@ def test_every_kernel_builds_and_fits_the_card(built, name):
     assert all(kernels(built(name), prefix) for prefix in PROGRAMS[name].kernels)
     assert max(kernel["shared"] for kernel in built(name)["kernels"]) <= SHARED_MEMORY[90]
     # No op is left to run as its reference.
-    assert set(built(name)["calls"]) <= {"extern_kernels._scaled_mm", "each_scaled_mm", "launch"}
+    assert set(built(name)["calls"]) <= {"extern_kernels._scaled_mm", "each_scaled_mm"}
 
 
 @pytest.mark.parametrize("name", programs(["template", "template_dynamic", "experts"]))

@@ -1,5 +1,7 @@
 """The generated kernels against the references, tightly: in Triton's interpreter here, and for real on a GPU."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -93,7 +95,7 @@ def test_linears_that_share_few_tokens_share_a_launch():
     with through_kernels(picker=Picker("triton")) as graphs, torch.no_grad():
         case.run(*case.build())
     (source,) = [source for source in graphs.sources if name_of(source) == "fp8_stream"]
-    assert source.count("weight = ") == 3
+    assert len(set(re.findall(r"\bout\d+", source))) == 3
 
 
 def test_no_kernel_stores_the_same_bytes_in_both_layouts():

@@ -181,7 +181,7 @@ def no_launches(kernels):
 
 
 def generated_code(run):
-    """The code for each graph that `run` compiles. The graphs themselves run on the CPU, through the twins."""
+    """The code for each graph that `run` compiles. The graphs themselves run on the CPU, through the references."""
     codes = []
 
     def prepare(module, graphs):

@@ -194,9 +194,9 @@ class InterpreterLauncher:
         sizes = [self.number(size) for size in shape]
         return torch.full([*sizes, dtype.itemsize], 0x7F, dtype=torch.uint8).view(dtype).view(sizes)
 
-    def launch(self, source, arguments, choices):
+    def launch(self, source, arguments, configs):
         self.sources.append(source)
         held = {name: each if torch.is_tensor(each) else self.number(each) for name, each in arguments.items()}
-        _type_check(source, held, choices[0].constants)
+        _type_check(source, held, configs[0].constants)
         with _fast_interpreter(), _faithful_interpreter():
-            _interpreted(source)[tuple(map(self.number, choices[0].grid))](**held, **choices[0].constants)
+            _interpreted(source)[tuple(map(self.number, configs[0].grid))](**held, **configs[0].constants)

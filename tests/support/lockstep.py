@@ -1,4 +1,4 @@
-"""Runs a graph's kernels one by one, each on its twins' inputs, and notes how far each result is from its twin's.
+"""Runs a graph's kernels one by one, each on the reference's inputs, and notes how far each result is from its own.
 
 Compared only at the end, a last bit's difference would grow with every cast, until it is as large as FP8's own error.
 """
@@ -13,13 +13,12 @@ from fp8_inductor.kernels import ops, reference
 from fp8_inductor.kernels.cards.targets import TARGETS
 from fp8_inductor.kernels.formats import FP8
 from fp8_inductor.kernels.launch.eager import EagerLauncher
-from fp8_inductor.kernels.matmul import probe
+from fp8_inductor.kernels.matmul import probe, template
 from fp8_inductor.kernels.matmul.table import Picker
 from fp8_inductor.passes.lower.choose import KERNEL
 from fp8_inductor.passes.lower.fuse import fuse
 from tests.support.interpreter import InterpreterLauncher
 from tests.support.running import Run, graphs_run_by
-from tests.support.template import run_template
 from tests.support.yardstick import error
 
 aten = torch.ops.aten
@@ -47,10 +46,10 @@ class _GpuLauncher(EagerLauncher):
         self()
         self.launches.clear()
 
-    def launch(self, source, arguments, choices):
-        choice = copy.copy(choices[0])
-        vars(choice)["grid"] = tuple(map(self.number, choice.grid))
-        super().launch(source, {name: self.number(held) for name, held in arguments.items()}, [choice])
+    def launch(self, source, arguments, configs):
+        config = copy.copy(configs[0])
+        vars(config)["grid"] = tuple(map(self.number, config.grid))
+        super().launch(source, {name: self.number(held) for name, held in arguments.items()}, [config])
         self._at_once(source)
 
     def launch_specialized(self, source, arguments):
@@ -118,8 +117,10 @@ class _Kernels(Run):
             return target.kernel([arg.contiguous() if arg.dtype in FP8 else arg for arg in args], self.launcher)
         if target.__name__ != "fp8_mm":
             return super().call_function(target, args, kwargs)
-        tile = self.choice.tile
-        return run_template(ops.ScaledMatmul(*args), tile, self.launcher) if tile else reference.scaled_mm(*args)
+        if not self.choice.tile:
+            return reference.scaled_mm(*args)
+        aligned = [each.contiguous().clone() if torch.is_tensor(each) else each for each in args]
+        return template.run(ops.ScaledMatmul(*aligned), self.launcher, self.choice.tile)
 
 
 class _Lockstep(_Kernels):
@@ -135,22 +136,22 @@ class _Lockstep(_Kernels):
             self.ours = {}
         if launch is None and getattr(node.target, "__name__", "") != "fp8_mm":
             return result
-        want = self.want[node.meta["twin"]]
+        want = self.want[node.meta["position"]]
         assert (result.shape, result.dtype) == (want.shape, want.dtype)
-        self.ours[node.meta["twin"]], got = result, result.float()
+        self.ours[node.meta["position"]], got = result, result.float()
         if (scale := node.meta.get("scale")) in self.ours:
             # A maximum's last bit can double a power-of-2 scale. The bytes then halve, and mean the same.
             got = got * (self.ours[scale] / self.want[scale])
         distance = _distance(got, want.float())
         self.graphs.errors.append((distance, node))
         if not distance < TOLERANCE and not distance < TOLERANCE + 3 * self._sensitivity(node, launch or node):
-            self.graphs.faults.append(f"{self.want.nodes[node.meta['twin']].format_node()} is {distance:.1%} off")
+            self.graphs.faults.append(f"{self.want.nodes[node.meta['position']].format_node()} is {distance:.1%} off")
         return want
 
     def _sensitivity(self, node, launch):
         """How far the last bits of the steps inside a kernel move its result: far, if a sum cancels."""
-        given = [source.meta["twin"] for source in launch.all_input_nodes if "twin" in source.meta]
-        position, generator = node.meta["twin"], torch.Generator().manual_seed(0)
+        given = [source.meta["position"] for source in launch.all_input_nodes if "position" in source.meta]
+        position, generator = node.meta["position"], torch.Generator().manual_seed(0)
         draws = (self.want.jittered(position, given, generator) for _ in range(8))
         return max(_distance(draw.float(), self.want[position].float()) for draw in draws)
 
@@ -169,8 +170,8 @@ def through_kernels(device="cpu", picker=None, in_step=True):
         matmuls = len(module.graph.find_nodes(op="call_function", target=ops.scaled_mm))
         plain = torch.fx.GraphModule(module, copy.deepcopy(module.graph)) if in_step else None
         for position, node in enumerate(module.graph.nodes):
-            node.meta["twin"] = position
-            node.meta["scale"] = node.args[1].meta["twin"] if node.target is ops.cast else None
+            node.meta["position"] = position
+            node.meta["scale"] = node.args[1].meta["position"] if node.target is ops.cast else None
         fuse(module.graph, lambda _: _TARGET, picker)
         module.graph.lint()
 

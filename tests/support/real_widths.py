@@ -20,6 +20,7 @@ from fp8_inductor.kernels.formats import E4M3
 from fp8_inductor.kernels.launch.eager import EagerLauncher
 from fp8_inductor.kernels.matmul import template
 from fp8_inductor.kernels.matmul.table import Picker
+from fp8_inductor.kernels.ops import ScaledMatmul
 from fp8_inductor.passes.lower.fuse import fuse
 from tests.support.building import needs
 from tests.support.programs import Case, Lambda, linear, swiglu_block, tokens
@@ -71,7 +72,7 @@ def _needs(source, pointers, constants, warps, stages, capability):
     return needs(program, capability, {"num_warps": warps, "num_stages": stages})["shared"]
 
 
-class _Host(EagerLauncher):
+class _Builder(EagerLauncher):
     """Builds each launch, on tensors with no data."""
 
     def __init__(self, target, capabilities, kernels):
@@ -79,13 +80,13 @@ class _Host(EagerLauncher):
         self.multiprocessors, self.shared_memory = target.multiprocessors, target.shared_memory
         self.capabilities, self.kernels = capabilities, kernels
 
-    def launch(self, source, arguments, choices):
+    def launch(self, source, arguments, configs):
         kinds = tuple(
             (mangle_type(held), held.data_ptr() % 16 == 0) if torch.is_tensor(held) else ("i32", held % 16 == 0)
             for held in arguments.values()
         )
-        constants, warps, stages = choices[0].constants, choices[0].warps, choices[0].stages
-        grid = choices[0].grid
+        constants, warps, stages = configs[0].constants, configs[0].warps, configs[0].stages
+        grid = configs[0].grid
         for capability in self.capabilities:
             shared = _needs(source, kinds, tuple(constants.items()), warps, stages, capability)
             self.kernels.append(
@@ -114,7 +115,7 @@ def sample(name):
                 fuse(graph, lambda _, card=card: TARGETS[card], Picker())
                 for node in (node for node in graph.nodes if hasattr(node.target, "kernel")):
                     inputs = [_on_meta(source.meta["val"]) for source in node.args]
-                    node.target.kernel(inputs, _Host(TARGETS[card], capabilities, kernels))
+                    node.target.kernel(inputs, _Builder(TARGETS[card], capabilities, kernels))
     return kernels
 
 
@@ -126,5 +127,6 @@ def _templates():
     kernels = []
     for tile in dict.fromkeys(replace(tile, swizzle=8) for tile in tiles):
         for dtype in (torch.bfloat16, torch.float32):
-            template.run([data, scales] * 2, _Host(TARGETS["h100"], [90], kernels), tile, dtype)
+            mm = ScaledMatmul(data, scales, data, scales, None, dtype, True)
+            template.run(mm, _Builder(TARGETS["h100"], [90], kernels), tile)
     return kernels

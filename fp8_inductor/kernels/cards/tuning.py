@@ -37,6 +37,10 @@ class Tile:
     resident: int = 1  # programs per multiprocessor
     tma: bool = True  # the template; otherwise the kernel for few tokens
 
+    @property
+    def constants(self) -> dict[str, int]:
+        return {"ROWS": self.m, "BLOCK": self.n, "DEPTH": self.k}
+
     def __str__(self) -> str:
         return f"{'triton' if self.tma else 'streaming'} {self.m}x{self.n}x{self.k}"
 

@@ -8,31 +8,14 @@ seven chunks. A row too wide for registers is read once per reduction instead.
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
-from fp8_inductor.kernels.codegen.program import Choice, Launcher, Output, Program, Value, ceil_div, is_static
-from fp8_inductor.kernels.codegen.writer import Writer, column_mask, indent
-
-WIDEST_BLOCK = 32768
-WIDEST_WITH_SUMS = 16384
-_STEP = 4096  # of the loop over a row that is too wide
-_NARROWEST_CHUNK = 128
-_SCRATCH = 32_448  # bytes of shared memory kept for reductions and conversions of layout
-
-
-def _next_power_of_2(n: int) -> int:
-    return 1 << (n - 1).bit_length()
-
-
-def _chunks(width: int) -> tuple[int, int]:
-    """Their number and size: those that hold the least past the row's end."""
-    if width > WIDEST_BLOCK:
-        return 1, _STEP
-    whole = _next_power_of_2(width)
-    sizes = [whole, *(size for size in (whole // 2, whole // 4, whole // 8) if size >= _NARROWEST_CHUNK)]
-    return min(((-(-width // size), size) for size in sizes), key=math.prod)
+from fp8_inductor.kernels.cast.row_configs import WIDEST_BLOCK, chunks, configs_for
+from fp8_inductor.kernels.codegen import column_sums
+from fp8_inductor.kernels.codegen.program import Launcher, Output, Program, Value, ceil_div, is_static
+from fp8_inductor.kernels.codegen.signature import indent
+from fp8_inductor.kernels.codegen.writer import Writer, column_mask
 
 
 def _combine(reduction: Value, a: str, b: str) -> str:
@@ -46,7 +29,7 @@ class _RowWriter(Writer):
         super().__init__(program, inputs, launcher)
         self.hoist = hoist
         self.head: list[str] = []
-        self.count, self.size = _chunks(program.width)
+        self.count, self.size = chunks(program.width)
 
     def place(self, value: Value) -> list[str]:
         return self.head if self.hoist and not value.rows else self.lines
@@ -57,8 +40,8 @@ class _RowWriter(Writer):
     def pointer(self, value: Value, name: str) -> str:
         # Left as one row, a vector gets a layout of its own, and Triton may then do the whole kernel's work in that.
         # Beside column sums it measures faster left alone.
-        sums = any(output.kind == "column_sum" for output in self.program.outputs)
-        return name + (" + tl.zeros((ROWS, 1), tl.int32)" if value.columns and not value.rows and not sums else "")
+        widen = value.columns and not value.rows and not self.program.has_column_sums
+        return name + (" + tl.zeros((ROWS, 1), tl.int32)" if widen else "")
 
     def each_chunk(self) -> Iterator[None]:
         outer = self.column, self.column_ok, self.span
@@ -87,8 +70,7 @@ class _RowWriter(Writer):
     def store_columns(self, outputs: Sequence[tuple[Output, str]]) -> None:
         for pair in outputs:
             for _ in self.each_chunk():
-                line = self.store(*pair)
-                self.lines.append(line)
+                self.lines.append(self.store(*pair))
 
 
 class _WideRowWriter(_RowWriter):
@@ -125,77 +107,22 @@ class _WideRowWriter(_RowWriter):
         self._over_columns(lambda: [self.store(*pair) for pair in outputs])
 
 
-def _floor_power_of_2(n: int) -> int:
-    return 1 << max(0, n.bit_length() - 1)
-
-
-def _staged_bytes(program: Program) -> int:
-    """What one row takes in each stage of a pipeline. A chunk across a concatenation's seam loads every piece."""
-    count, block = _chunks(program.width)
-    total = 0
-    for load in program.values("load"):
-        seams = [source.start for source in load.detail if source.start]
-        for start in range(0, count * block, block) if load.is_full else ():
-            split = seams and any(start < seam < start + block for seam in (*seams, program.width))
-            total += block * load.dtype.itemsize * (len(load.detail) if split else 1)
-    return total
-
-
-def _choices(program: Program, launcher: Launcher) -> list[Choice]:
-    """The rule's choice, then others worth timing. docs/performance.md says how the rule was measured."""
-    count, block = _chunks(program.width)
-    held = count * block
-    read = sum(load.dtype.itemsize for load in program.values("load") if load.is_full)
-    few = _floor_power_of_2(program.rows_hint // (2 * launcher.multiprocessors))
-
-    def choice(elements: int, per_thread: int, stages: int = 1, resident: int = 0) -> Choice:
-        rows = min(_floor_power_of_2(elements // held), few)
-        warps = min(32, _next_power_of_2(-(-rows * held // (32 * per_thread))))
-        programs = ceil_div(program.rows, rows)
-        if resident:
-            programs = min(resident * launcher.multiprocessors, ceil_div(program.rows_hint, rows))
-        per_stage = rows * max(1, resident * held * read, _staged_bytes(program))
-        stages = min(stages, 1 + (launcher.shared_memory - _SCRATCH) // per_stage)
-        return Choice({"ROWS": rows, "BLOCK": block, "STAGES": stages}, warps, 1, (programs,))
-
-    if any(output.kind == "column_sum" for output in program.outputs):
-        # Programs stay, to keep their sums in registers. Enough of them keep about 32 KB of loads in flight.
-        resident = min(8, max(_floor_power_of_2(32768 // max(1, held * read)), min(2, 8192 // held)))
-        if held < 512:
-            return [choice(256, 8, 3, 8) if program.rows_hint * held > 1 << 20 else choice(1024, 16, 3, 8)]
-        if program.rows_hint < 32 * launcher.multiprocessors:
-            return [choice(0, 16, 3, min(4, resident))]
-        return [choice(0, 32 if read <= 4 and len(program.values("row_sum")) > 1 else 16, 3, resident)]
-    if 8192 < program.width <= WIDEST_BLOCK and read >= 4:
-        # One such row fills a multiprocessor's registers, so the next must load while it is worked on.
-        return [choice(0, 64, 3, 1)]
-    narrow = 8 if program.rows_hint * held <= 1 << 19 else 16
-    first = choice(1024, narrow) if held < 512 else choice(1536, 64 if held >= 8192 else 48)
-    if not launcher.tune:
-        return [first]
-    others = [choice(elements, per_thread) for elements in (1024, 4096) for per_thread in (16, 32, 64)]
-    return [first, *(other for i, other in enumerate(others) if other != first and other not in others[:i])]
-
-
 def run(program: Program, inputs: Sequence[Any], launcher: Launcher) -> list[Any]:
-    choices = _choices(program, launcher)
-    persistent = choices[0].grid[0] != ceil_div(program.rows, choices[0].constants["ROWS"])
+    configs = configs_for(program, launcher)
+    persistent = configs[0].grid[0] != ceil_div(program.rows, configs[0].constants["ROWS"])
     writer = (_WideRowWriter if program.width > WIDEST_BLOCK else _RowWriter)(program, inputs, launcher, persistent)
     writer.start()
-    tensors, tail, by_column = [], [], []
-    for output in program.outputs:
-        tensor, pointer = writer.allocate(output, choices[0].grid[0])
-        tensors.append(tensor)
+    tensors, tail, by_column = [writer.allocate(output, configs[0].grid[0]) for output in program.outputs], [], []
+    for output, tensor in zip(program.outputs, tensors, strict=True):
+        pointer = writer.argument("out", tensor)
         if output.kind == "column_sum":
             for _ in writer.each_chunk():
                 running = writer.assign("tl.zeros((ROWS, BLOCK), tl.float32)", writer.head)
-                line = f"{running} += tl.where(row_ok, {writer.number(output.value)}, 0.0)"
-                writer.lines.append(line)
+                writer.lines.append(f"{running} += tl.where(row_ok, {writer.number(output.value)}, 0.0)")
                 where = f"{pointer} + tl.program_id(0) * {program.width} + {writer.column}"
                 tail.append(f"tl.store({where}, tl.sum({running}, 0)[None, :], {writer.column_ok})")
         elif output.kind in ("row", "scalar"):
-            line = writer.store(output, pointer)
-            writer.lines.append(line)
+            writer.lines.append(writer.store(output, pointer))
         elif program.width > WIDEST_BLOCK:
             by_column.append((output, pointer))
         else:
@@ -215,5 +142,5 @@ def run(program: Program, inputs: Sequence[Any], launcher: Launcher) -> list[Any
         body += [f"for first in {each}:", *indent(rows + writer.lines)]
     else:
         body += ["first = tl.program_id(0) * ROWS", *rows, *writer.lines]
-    writer.launch("fp8_rows", body + tail, choices)
-    return writer.finish(tensors)
+    writer.launch("fp8_rows", body + tail, configs)
+    return column_sums.finished(program, tensors, launcher)

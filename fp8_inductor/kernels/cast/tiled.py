@@ -6,16 +6,16 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from fp8_inductor.kernels.codegen import column_sums
 from fp8_inductor.kernels.codegen.pointwise import TRITON_TYPES
-from fp8_inductor.kernels.codegen.program import Choice, Extent, Launcher, Output, Program, ceil_div, is_static
+from fp8_inductor.kernels.codegen.program import Extent, LaunchConfig, Launcher, Output, Program, ceil_div, is_static
 from fp8_inductor.kernels.codegen.writer import Writer, column_mask
 from fp8_inductor.kernels.formats import ALIGNMENT
 
 
 def _tiles(program: Program, launcher: Launcher) -> list[tuple[int, int, int]]:
     """Rows, columns and warps: the rule's choice, then others worth timing."""
-    read = sum(load.dtype.itemsize for load in program.values("load") if load.is_full)
-    sums = any(output.kind == "column_sum" for output in program.outputs)
+    read, sums = program.bytes_read, program.has_column_sums
     if any(output.kind == "transposed" for output in program.outputs):
         tiles = [(128, 128, 4), (128, 64, 4)] if read == 1 else [(128, 64, 4)] if sums else [(64, 64, 4), (128, 64, 4)]
     else:
@@ -40,8 +40,8 @@ def run(program: Program, inputs: Sequence[Any], launcher: Launcher, height: Ext
     batches = math.prod(next((out.shape[:-2] for out in program.outputs if out.kind == "transposed"), ()))
     tiles = _tiles(program, launcher)
     # A batch lies along the grid's first axis too: the others end at 65535.
-    choices = [
-        Choice({"ROWS": r, "BLOCK": c}, warps, 1, (batches * ceil_div(height, r) * ceil_div(program.width, c),))
+    configs = [
+        LaunchConfig({"ROWS": r, "BLOCK": c}, (batches * ceil_div(height, r) * ceil_div(program.width, c),), warps)
         for r, c, warps in tiles
     ]
     if is_static(padded := batches * (height + ALIGNMENT) * program.width) and padded >= 2**31:
@@ -59,18 +59,16 @@ def run(program: Program, inputs: Sequence[Any], launcher: Launcher, height: Ext
         f"row_ok = local < {rows}",
         column_mask(program.width, "BLOCK"),
     ]
-    tensors = []
-    for output in program.outputs:
-        tensor, pointer = writer.allocate(output, batches * ceil_div(height, tiles[0][0]))
-        tensors.append(tensor)
+    tensors = [writer.allocate(output, batches * ceil_div(height, tiles[0][0])) for output in program.outputs]
+    for output, tensor in zip(program.outputs, tensors, strict=True):
+        pointer = writer.argument("out", tensor)
         if output.kind == "transposed":
             line = _store_transposed(writer, output, pointer, height)
         elif output.kind == "column_sum":
-            partial = f"band.to({writer.index_type})"
-            total = f"tl.sum(tl.where(row_ok, {writer.number(output.value)}, 0.0), 0)[None, :]"
-            line = f"tl.store({pointer} + {partial} * {program.width} + column, {total}, column_ok)"
+            where = f"{pointer} + band.to({writer.index_type}) * {program.width} + column"
+            line = f"tl.store({where}, {writer.column_sum(output)}[None, :], column_ok)"
         else:
             line = writer.store(output, pointer)
         writer.lines.append(line)
-    writer.launch("fp8_tiles", writer.lines, choices)
-    return writer.finish(tensors)
+    writer.launch("fp8_tiles", writer.lines, configs)
+    return column_sums.finished(program, tensors, launcher)

@@ -56,6 +56,16 @@ def swizzled(tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor, SWIZZLE: t
 
 
 @triton.jit
+def pick(options: tl.tuple, index: tl.tensor) -> tl.tuple:
+    # options[index], for an index that is known only at run time.
+    chosen = options[0]
+    for i in tl.static_range(1, len(options)):
+        if index == i:
+            chosen = options[i]
+    return chosen
+
+
+@triton.jit
 def halves(tile: tl.tensor) -> tl.tensor:
     return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
 
@@ -67,26 +77,17 @@ def column_parts(tile: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
         parts = (tile,)
     elif PARTS == 2:
         left, right = halves(tile)
-        parts = (left, right)  # type: ignore[assignment]
+        parts = (left, right)
     else:
         left, right = halves(tile)
         first, second = halves(left)
         third, fourth = halves(right)
-        parts = (first, second, third, fourth)  # type: ignore[assignment]
+        parts = (first, second, third, fourth)
     return parts
 
 
-NAMESPACE = {
-    "tl": tl,
-    "libdevice": libdevice,
-    "larger": larger,
-    "approximate_tanh": approximate_tanh,
-    "to_bfloat16": to_bfloat16,
-    "sigmoid": sigmoid,
-    "one_plus_erf": one_plus_erf,
-    "swizzled": swizzled,
-    "column_parts": column_parts,
-}
+HELPERS = (larger, approximate_tanh, to_bfloat16, sigmoid, one_plus_erf, column_parts)
+NAMESPACE = {"triton": triton, "tl": tl, "libdevice": libdevice} | {each.fn.__name__: each for each in HELPERS}
 
 
 def name_of(source: str) -> str:

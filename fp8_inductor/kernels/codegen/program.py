@@ -90,6 +90,15 @@ class Program:
     def values(self, *ops: str) -> list[Value]:
         return [value for value in walk(output.value for output in self.outputs) if value.op in ops]
 
+    @property
+    def bytes_read(self) -> int:
+        """For each element."""
+        return sum(load.dtype.itemsize for load in self.values("load") if load.is_full)
+
+    @property
+    def has_column_sums(self) -> bool:
+        return any(output.kind == "column_sum" for output in self.outputs)
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -99,13 +108,11 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Choice:
-    """One way to launch a kernel."""
-
+class LaunchConfig:
     constants: dict[str, int]
-    warps: int
-    stages: int
     grid: tuple[Extent, ...]
+    warps: int
+    stages: int = 1
 
 
 class Launcher(Protocol):
@@ -113,7 +120,7 @@ class Launcher(Protocol):
 
     multiprocessors: int
     shared_memory: int  # the most bytes that one program can have
-    tune: bool  # try several choices in place of the rule's one
+    tune: bool  # try several configs in place of the rule's one
 
     @property
     def specializes(self) -> bool:
@@ -123,7 +130,7 @@ class Launcher(Protocol):
 
     def empty(self, shape: Sequence[Extent], dtype: torch.dtype) -> Any: ...
 
-    def launch(self, source: str, arguments: dict[str, Any], choices: Sequence[Choice]) -> None: ...
+    def launch(self, source: str, arguments: dict[str, Any], configs: Sequence[LaunchConfig]) -> None: ...
 
     def launch_specialized(self, source: str, arguments: dict[str, Any]) -> None: ...
 

@@ -6,7 +6,6 @@ The kernel around them defines `row` [R, 1], `column` [1, C], and the masks `row
 from __future__ import annotations
 
 import math
-import textwrap
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -14,24 +13,9 @@ import torch
 
 from fp8_inductor.kernels.codegen import pointwise
 from fp8_inductor.kernels.codegen.pointwise import TRITON_TYPES
-from fp8_inductor.kernels.codegen.program import (
-    Choice,
-    Extent,
-    Launcher,
-    Layout,
-    Output,
-    Program,
-    Source,
-    Value,
-    ceil_div,
-    is_static,
-    walk,
-)
+from fp8_inductor.kernels.codegen.program import Extent, Launcher, Layout, Output, Program, Source, Value, is_static, walk
+from fp8_inductor.kernels.codegen.signature import Signature
 from fp8_inductor.kernels.formats import FP8
-
-
-def indent(lines: Sequence[str]) -> list[str]:
-    return [textwrap.indent(line, "    ") for line in lines]
 
 
 def row_strides(layout: Layout, leading: Sequence[Extent] | None) -> list[tuple[Extent, Extent]]:
@@ -49,15 +33,15 @@ def row_strides(layout: Layout, leading: Sequence[Extent] | None) -> list[tuple[
     return merged
 
 
-class Writer:
+class Writer(Signature):
     """Each value is written once, into `lines`. Subclasses choose other places, and other ways to reach memory."""
 
     holds_first_row = "tl.program_id(0) == 0"  # such programs store what does not vary by row
 
     def __init__(self, program: Program, inputs: Sequence[Any], launcher: Launcher) -> None:
-        self.program, self.inputs, self.launcher = program, inputs, launcher
+        super().__init__(launcher)
+        self.program, self.inputs = program, inputs
         self.layouts = [launcher.layout(tensor) for tensor in inputs]
-        self.arguments: dict[str, Any] = {}
         self.lines: list[str] = []
         self.names: dict[Hashable, str] = {}
         self.column, self.column_ok = "column", "column_ok"
@@ -70,20 +54,9 @@ class Writer:
         exact = [out.value for out in program.outputs if out.kind == "full" and out.dtype not in FP8]
         self._exact = set(walk(exact))
 
-    def extent(self, size: Extent) -> str:
-        if is_static(size):
-            return str(size)
-        known = [name for name, held in self.arguments.items() if name.startswith("size") and held == size]
-        return known[0] if known else self.argument("size", size)
-
-    def argument(self, stem: str, held: Any) -> str:
-        name = f"{stem}{len(self.arguments)}"
-        self.arguments[name] = held
-        return name
-
     def input(self, index: int) -> str:
-        self.arguments[f"in{index}"] = self.inputs[index]
-        return f"in{index}"
+        self.arguments[f"in_{index}"] = self.inputs[index]
+        return f"in_{index}"
 
     def pointer(self, value: Value, name: str) -> str:
         """Where a value's load or store starts."""
@@ -222,46 +195,17 @@ class Writer:
         pointer = self.pointer(output.value, pointer)
         return f"tl.store({pointer}{offset}, {self.converted(output)}, {mask}{f' & ({only})' if only else ''})"
 
-    def allocate(self, output: Output, partial_sums: Extent = 0) -> tuple[Any, str]:
-        """An output's tensor and its name in the kernel. A column sum gets a row for each partial sum."""
+    def column_sum(self, output: Output) -> str:
+        """Over the rows at hand."""
+        return f"tl.sum(tl.where(row_ok, {self.number(output.value)}, 0.0), 0)"
+
+    def allocate(self, output: Output, partial_sums: Extent) -> Any:
+        """An output's tensor. A column sum gets a row for each partial sum, for `column_sums` to add up."""
         if output.kind == "column_sum":
-            tensor = self.launcher.empty((partial_sums, self.program.width), torch.float32)
-        else:
-            tensor = self.launcher.empty(output.shape, output.dtype)
-        return tensor, self.argument("out", tensor)
-
-    def finish(self, tensors: Sequence[Any]) -> list[Any]:
-        """The program's results. One more launch adds up the partial sums of all its column sums."""
-        results, width = list(tensors), self.program.width
-        summed = [i for i, output in enumerate(self.program.outputs) if output.kind == "column_sum"]
-        if not summed:
-            return results
-        adder = Writer(Program(self.launcher.layout(tensors[summed[0]]).sizes[0], 0, width, ()), tensors, self.launcher)
-        body = ["column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]", column_mask(width, "BLOCK")]
-        for position, i in enumerate(summed):
-            output = self.program.outputs[i]
-            results[i] = self.launcher.empty(output.shape, output.dtype)
-            lines = [
-                "total = tl.zeros((ROWS, BLOCK), tl.float32)",
-                f"for first in range(0, {adder.rows}, ROWS):",
-                f"    row = (first + tl.arange(0, ROWS)[:, None]).to({adder.index_type})",
-                f"    inside = (row < {adder.rows}) & column_ok",
-                f"    total += tl.load({adder.input(i)} + row * {width} + column, inside, 0.0)",
-                f"tl.store({adder.argument('out', results[i])} + column, tl.sum(total, 0)[None, :], column_ok)",
-            ]
-            body += [f"if tl.program_id(1) == {position}:", *indent(lines)]
-        rows = 128 if is_static(adder.program.rows) and adder.program.rows <= 128 else 256
-        block = 32 if rows == 128 and width >= 4096 else 16
-        grid = (ceil_div(width, block), len(summed))
-        adder.launch("fp8_sums", body, [Choice({"ROWS": rows, "BLOCK": block}, rows // 32, 1, grid)])
-        return results
-
-    def launch(self, name: str, body: Sequence[str], choices: Sequence[Choice]) -> None:
-        parameters = [*self.arguments, *(f"{constant}: tl.constexpr" for constant in choices[0].constants)]
-        source = "\n".join([f"def {name}({', '.join(parameters)}):", *indent(body)]) + "\n"
-        self.launcher.launch(source, self.arguments, choices)
+            return self.launcher.empty((partial_sums, self.program.width), torch.float32)
+        return self.launcher.empty(output.shape, output.dtype)
 
 
-def column_mask(width: int, block: str, column: str = "column") -> str:
+def column_mask(width: int, block: int | str, column: str = "column") -> str:
     """Where the blocks fit exactly, the mask is a constant and costs nothing."""
     return f"column_ok = ({column} < {width}) | ({width} % {block} == 0)"

@@ -11,7 +11,7 @@ import torch
 
 from fp8_inductor.kernels.cards.targets import TARGETS, detect
 from fp8_inductor.kernels.codegen import functions
-from fp8_inductor.kernels.codegen.program import Choice, Extent, Layout
+from fp8_inductor.kernels.codegen.program import Extent, LaunchConfig, Layout
 from fp8_inductor.kernels.launch import gluon
 
 Key = TypeVar("Key", bound=Hashable)
@@ -35,16 +35,15 @@ class EagerLauncher:
     def empty(self, shape: Sequence[Extent], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty([int(size) for size in shape], dtype=dtype, device=self.where)
 
-    def launch(self, source: str, arguments: dict[str, Any], choices: Sequence[Choice]) -> None:
-        choice = choices[0]
-        kernel = functions.jit(source)[tuple(map(int, choice.grid))]
-        self.launches.append(
-            functools.partial(kernel, **arguments, **choice.constants, num_warps=choice.warps, num_stages=choice.stages)
-        )
+    def launch(self, source: str, arguments: dict[str, Any], configs: Sequence[LaunchConfig]) -> None:
+        config = configs[0]
+        kernel = functions.jit(source)[tuple(map(int, config.grid))]
+        options = {**config.constants, "num_warps": config.warps, "num_stages": config.stages}
+        self.launches.append(functools.partial(kernel, **arguments, **options))
 
     def launch_specialized(self, source: str, arguments: dict[str, Any]) -> None:
         tensors = [held for held in arguments.values() if isinstance(held, torch.Tensor)]
-        self.launches.append(functools.partial(gluon.launch, source, tensors, [*arguments.values()][len(tensors) :]))
+        self.launches.append(functools.partial(gluon.Kernel(source), tensors, [*arguments.values()][len(tensors) :]))
 
     def __call__(self) -> None:
         gluon.allow_descriptors()

@@ -1,4 +1,4 @@
-"""Compiles and launches Gluon kernels, which Inductor cannot inline. Its code calls them through an op instead.
+"""Compiles and launches Gluon kernels, which Inductor cannot inline. Its code defines a `Kernel` and calls that.
 
 Gluon is experimental and changes between Triton's releases, so nothing here runs until `probe` has seen it work.
 """
@@ -20,26 +20,6 @@ from fp8_inductor.kernels.triton_or_stub import tl, triton
 _OPTIONS = {"num_warps": 4, "maxnreg": 168}
 _SHARED_MEMORY = 226 << 10
 
-_library = torch.library.Library("fp8_inductor", "FRAGMENT")
-_library.define("launch(str source, Tensor[] tensors, int[] sizes) -> ()")
-
-
-@functools.cache
-def _namespace() -> dict[str, Any]:
-    from triton.experimental import gluon
-    from triton.experimental.gluon import language
-    from triton.experimental.gluon.language.nvidia import hopper
-
-    helpers = {name: gluon.jit(held.fn) for name, held in functions.NAMESPACE.items() if hasattr(held, "fn")}
-    # These were renamed after Triton 3.6.
-    renamed = {
-        "barrier": getattr(language, "barrier", None) or language.thread_barrier,
-        "fetch": getattr(hopper.tma, "async_load", None) or hopper.tma.async_copy_global_to_shared,
-        "deliver": getattr(hopper.tma, "async_store", None) or hopper.tma.async_copy_shared_to_global,
-    }
-    own = {"gluon": gluon, "hopper": hopper, "tma": hopper.tma, "mbarrier": hopper.mbarrier}
-    return functions.NAMESPACE | helpers | own | renamed | {"tl": language}
-
 
 class Unbuildable(Exception):
     """This Triton cannot make a kernel of the source that fits the card."""
@@ -59,9 +39,11 @@ def build(source: str, tensors: tuple[tuple[torch.dtype, bool], ...], card: int 
     """
     try:
         from triton.backends.compiler import GPUTarget
+        from triton.experimental import gluon
         from triton.experimental.gluon._runtime import GluonASTSource
 
-        kernel = functions.define(source, _namespace())
+        helpers = {each.fn.__name__: gluon.jit(each.fn) for each in functions.HELPERS}
+        kernel = functions.define(source, functions.NAMESPACE | helpers | {"tl": gluon.language})
         types = ["*" + _type_name(dtype) for dtype, _ in tensors]
         signature = dict(itertools.zip_longest(kernel.arg_names, types, fillvalue="i32"))
         hints = {(i,): [["tt.divisibility", 16]] for i, (_, aligned) in enumerate(tensors) if aligned}
@@ -73,11 +55,6 @@ def build(source: str, tensors: tuple[tuple[torch.dtype, bool], ...], card: int 
     return built
 
 
-@functools.cache
-def _launcher(source: str, tensors: tuple[tuple[torch.dtype, bool], ...], card: int) -> Any:
-    return build(source, tensors, card)[torch.cuda.get_device_properties(card).multi_processor_count, 1, 1]
-
-
 def _scratch(size: int, *_: object) -> torch.Tensor:
     return torch.empty(size, dtype=torch.int8, device="cuda")
 
@@ -87,11 +64,17 @@ def allow_descriptors() -> None:
     triton.set_allocator(_scratch)
 
 
-def launch(source: str, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> None:
-    """Runs one program on each multiprocessor."""
-    allow_descriptors()
-    kinds = tuple((tensor.dtype, tensor.data_ptr() % 16 == 0) for tensor in tensors)
-    _launcher(source, kinds, tensors[0].get_device())(*tensors, *sizes)
+class Kernel:
+    """Runs one program on each multiprocessor. It is built, or read from Triton's cache, when it is first called."""
 
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self.built: dict[tuple[Any, int], Any] = {}
 
-_library.impl("launch", launch, "CUDA")
+    def __call__(self, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> None:
+        allow_descriptors()
+        kinds, card = tuple((each.dtype, each.data_ptr() % 16 == 0) for each in tensors), tensors[0].get_device()
+        if (kinds, card) not in self.built:
+            grid = torch.cuda.get_device_properties(card).multi_processor_count, 1, 1
+            self.built[kinds, card] = build(self.source, kinds, card)[grid]
+        self.built[kinds, card](*tensors, *sizes)

@@ -1,9 +1,10 @@
-"""All that the kernels need of Inductor's private lowering interface, and the host that inlines them in its code."""
+"""All that the kernels need of Inductor's private lowering interface, and the launcher that inlines them in its code."""
 
 from __future__ import annotations
 
 import copy
 import functools
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,35 +12,27 @@ import sympy
 import torch
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from torch._inductor import config as inductor_config
-from torch._inductor import ir
+from torch._inductor import ir, select_algorithm
+from torch._inductor.codegen.wrapper import user_defined_triton_kernel_transitive_closure_source_code
 from torch._inductor.kernel.mm import aten__fp8_mm as library_mm
 from torch._inductor.lowering import lowerings, make_fallback
-from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplate, autotune_select_algorithm, realize_inputs
+from torch._inductor.select_algorithm import autotune_select_algorithm, realize_inputs
 from torch._inductor.virtualized import V
 
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.cards.targets import Target
 from fp8_inductor.kernels.cards.tuning import may_time
 from fp8_inductor.kernels.codegen import functions
-from fp8_inductor.kernels.codegen.program import Choice, Extent, Layout
+from fp8_inductor.kernels.codegen.program import Extent, LaunchConfig, Layout
 from fp8_inductor.kernels.launch import gluon
 from fp8_inductor.kernels.matmul import probe, torch_mm
-from fp8_inductor.kernels.triton_or_stub import triton
+from fp8_inductor.kernels.triton_or_stub import HAS_TRITON, triton
 
-__all__ = [
-    "SymbolicGridFn",
-    "TritonTemplate",
-    "V",
-    "inductor_config",
-    "ir",
-    "library_mm",
-    "lowerings",
-    "realize_inputs",
-]
+__all__ = ["V", "ir", "library_mm", "lowerings", "realize_inputs"]
 
 aten = torch.ops.aten
 
-# On the CPU each op stays a call of its twin.
+# On the CPU each op stays a call of its reference.
 for _op in ops.REFERENCES:
     make_fallback(_op, warn=False)
 make_fallback(torch_mm.library_bmm, warn=False)
@@ -73,6 +66,22 @@ def give_each_program_scratch() -> None:
             own.cpp_scratch = functools.partial(for_the_grid, shared.cpp_scratch)
 
     graph.init_wrapper_code = init_wrapper_code
+
+
+class _TemplateKernel(select_algorithm.TritonTemplateKernel):
+    def render(self, template: Any, kwargs: Any, *args: Any, **options: Any) -> Any:
+        output = {"output": lambda: self.args.output(self.output_node.get_name())}
+        return super().render(template, kwargs | output, *args, **options)
+
+
+class Template(select_algorithm.TritonTemplate):
+    """A template whose `source` calls `function`. That stores the result itself, at `{{output()}}`."""
+
+    kernel_type = _TemplateKernel
+
+    def __init__(self, name: str, grid: Callable[..., Any], source: str, function: Any) -> None:
+        called = user_defined_triton_kernel_transitive_closure_source_code(function) if HAS_TRITON else ""
+        super().__init__(name, select_algorithm.SymbolicGridFn(grid), f"{source}\n@triton.jit\n{called}")
 
 
 def autotune(name: str, choices: list[Any], inputs: list[Any], layout: Any) -> Any:
@@ -117,9 +126,9 @@ def dense(tensor: Any) -> Any:
 
 
 @functools.cache
-def _tuned(source: str, choices: tuple[tuple[tuple[tuple[str, int], ...], int, int], ...]) -> Any:
-    configs = [triton.Config(dict(held), num_warps=warps, num_stages=stages) for held, warps, stages in choices]
-    return triton.autotune(configs, key=[])(functions.jit(source))
+def _tuned(source: str, configs: tuple[tuple[tuple[tuple[str, int], ...], int, int], ...]) -> Any:
+    choices = [triton.Config(dict(held), num_warps=warps, num_stages=stages) for held, warps, stages in configs]
+    return triton.autotune(choices, key=[])(functions.jit(source))
 
 
 class _Launch(ir.UserDefinedTritonKernel):
@@ -157,7 +166,11 @@ class _SpecializedLaunch(_Launch):
         held = [self.get_kwargs_value(name) for name in self.ordered_kwargs_for_cpp_kernel]
         tensors = ", ".join(each.codegen_reference() for each in held if isinstance(each, ir.IRNode))
         sizes = ", ".join(wrapper.codegen_sizevar(each) for each in held if not isinstance(each, ir.IRNode))
-        wrapper.writeline(f"torch.ops.fp8_inductor.launch.default({self.source!r}, [{tensors}], [{sizes}])")
+        name = f"fp8_mm_{hashlib.sha256(self.source.encode()).hexdigest()[:12]}"
+        wrapper.add_import_once(f"import {gluon.__name__}")
+        if name not in wrapper.header.getvalue():
+            wrapper.header.writeline(f"{name} = {gluon.__name__}.Kernel({self.source!r})")
+        wrapper.writeline(f"{name}([{tensors}], [{sizes}])")
 
 
 class InductorLauncher:
@@ -181,10 +194,10 @@ class InductorLauncher:
         strides = ir.FlexibleLayout.contiguous_strides(sizes)
         return lowerings[aten.empty_strided](sizes, strides, dtype=dtype, device=self.where)
 
-    def launch(self, source: str, arguments: dict[str, Any], choices: Sequence[Choice]) -> None:
+    def launch(self, source: str, arguments: dict[str, Any], configs: Sequence[LaunchConfig]) -> None:
         give_each_program_scratch()
-        kernel = _tuned(source, tuple((tuple(c.constants.items()), c.warps, c.stages) for c in choices))
-        _Launch(kernel, [[*choice.grid, 1, 1][:3] for choice in choices], arguments)
+        kernel = _tuned(source, tuple((tuple(c.constants.items()), c.warps, c.stages) for c in configs))
+        _Launch(kernel, [[*config.grid, 1, 1][:3] for config in configs], arguments)
 
     def launch_specialized(self, source: str, arguments: dict[str, Any]) -> None:
         # Built now, where a failure still has a way out. At run time it comes from Triton's cache.

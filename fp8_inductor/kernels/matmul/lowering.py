@@ -1,29 +1,17 @@
-"""The scaled matmul in Inductor: our persistent TMA template, and the library's kernel as the other choice."""
+"""The scaled matmul in Inductor: our persistent TMA template, and `torch._scaled_mm` as the other choice."""
 
 from __future__ import annotations
 
-import inspect
 from typing import Any
 
 import torch
 
 from fp8_inductor.kernels.cards.targets import Target
 from fp8_inductor.kernels.cards.tuning import Shape, Tile, template_tiles
-from fp8_inductor.kernels.codegen import functions
 from fp8_inductor.kernels.codegen.pointwise import TRITON_TYPES
 from fp8_inductor.kernels.formats import ALIGNMENT
-from fp8_inductor.kernels.launch.inductor import (
-    SymbolicGridFn,
-    TritonTemplate,
-    V,
-    autotune,
-    dense,
-    give_each_program_scratch,
-    ir,
-    library_mm,
-    lowerings,
-    realize_inputs,
-)
+from fp8_inductor.kernels.launch import inductor
+from fp8_inductor.kernels.launch.inductor import V, autotune, dense, ir, library_mm, lowerings, realize_inputs
 from fp8_inductor.kernels.matmul import template
 from fp8_inductor.kernels.matmul.table import AUTOTUNED, LIBRARY, KernelChoice, Picker
 from fp8_inductor.kernels.matmul.torch_mm import TorchCalls
@@ -32,40 +20,32 @@ from fp8_inductor.kernels.ops import ScaledMatmul
 aten = torch.ops.aten
 
 
-@SymbolicGridFn
 def _grid(*sizes_and_meta: Any, cdiv: Any, min: Any) -> tuple[Any, int, int]:
     *batch, m, n, meta = sizes_and_meta
     tiles = cdiv(m, meta["BLOCK_M"]) * cdiv(n, meta["BLOCK_N"]) * (batch[0] if batch else 1)
     return min(meta["PROGRAMS"], tiles), 1, 1
 
 
-_HELPERS = (functions.swizzled, functions.halves, functions.column_parts)
-_template = TritonTemplate("fp8_mm", _grid, template.SOURCE + "\n\n".join(inspect.getsource(f.fn) for f in _HELPERS))
-
-
-def _add_template(
-    choices: list[Any], mm: ScaledMatmul, inputs: list[Any], layout: Any, tile: Tile, target: Target
-) -> None:
-    batched = len(layout.size) == 3
-    tma_store = not batched and V.graph.sizevars.statically_known_multiple_of(layout.size[-1], 8)
-    error = _template.maybe_append_choice(
-        choices,
-        input_nodes=inputs,
-        layout=layout,
-        num_stages=tile.stages,
-        num_warps=tile.warps,
-        tma_store=tma_store,
-        **template.constants(tile, target.multiprocessors, layout.dtype),
-        TMA_STORE=tma_store,
-        FAST=mm.fast,
-        BATCHED=batched,
-        HAS_BIAS=mm.bias is not None,
-        A_ROWWISE=mm.a_block == "row",
-        B_ROWWISE=mm.b_block == "row",
-        A_TYPE=TRITON_TYPES[mm.a.get_dtype()],
-        B_TYPE=TRITON_TYPES[mm.b.get_dtype()],
+# B arrives as [K, N], as `torch._scaled_mm` takes it. A stored weight's buffer is uint8.
+_SOURCE = """
+{{def_kernel("A", "B", "A_SCALE", "B_SCALE", *["BIAS"] * HAS_BIAS)}}
+    a, b = A.to(tl.pointer_type(A_TYPE)), B.to(tl.pointer_type(B_TYPE))
+    scaled_matmul(
+        {{output()}}, a, A_SCALE, b, B_SCALE, {{"BIAS" if HAS_BIAS else None}},
+        ({{size("A", 0) if BATCHED else 1}}, {{size("A", -2)}}, {{size("B", -1)}}, {{size("A", -1)}}),
+        BLOCK_M, BLOCK_N, BLOCK_K, PART, SWIZZLE, PROGRAMS, FLATTEN, FAST, A_ROWWISE, B_ROWWISE, TMA_STORE,
     )
-    if error is not None:
+"""
+_template = inductor.Template("fp8_mm", _grid, _SOURCE, template.scaled_matmul)
+
+
+def _add_template(choices: list[Any], mm: ScaledMatmul, inputs: list[Any], tile: Tile, target: Target) -> None:
+    aligned_rows = V.graph.sizevars.statically_known_multiple_of(mm.b.shape[-2], 8)
+    meta: dict[str, Any] = template.constants(mm, tile, target.multiprocessors, bool(aligned_rows))
+    meta |= {"A_TYPE": TRITON_TYPES[mm.a.dtype], "B_TYPE": TRITON_TYPES[mm.b.dtype]}
+    meta |= {"BATCHED": len(mm.a.shape) == 3, "HAS_BIAS": mm.bias is not None}
+    meta |= {"num_stages": tile.stages, "num_warps": tile.warps}
+    if error := _template.maybe_append_choice(choices, input_nodes=inputs, layout=_layout(mm), **meta):
         raise error
 
 
@@ -107,11 +87,11 @@ def lower(mm: ScaledMatmul, choice: KernelChoice, shape: Shape, target: Target, 
     with_torch = tuning and picker.backend == "auto" and len(layout.size) == 2 and _torch.takes(mm)
     mm = _torch.prepared(mm) if with_torch else mm
     inputs = _inputs(mm)
-    give_each_program_scratch()
+    inductor.give_each_program_scratch()
     choices = [library_mm.bind(inputs, layout, out_dtype=mm.dtype, use_fast_accum=mm.fast)] if with_torch else []
     for tile in template_tiles(shape, picker.swizzles) if tuning else filter(None, [choice.tile]):
-        _add_template(choices, mm, inputs, layout, tile, target)
+        _add_template(choices, mm, inputs, tile, target)
     result = autotune("fp8_mm", choices, inputs, layout) if len(choices) > 1 else choices[0].output_node()
-    # Inductor 2.11 miscompiles an epilogue fused after a TMA store. Ours come from `epilogue` instead.
+    # The template has no place for Inductor's epilogues, which 2.11 miscompiles after a TMA store. We have `epilogue`.
     V.graph.no_fuse_buffer_names.add(result.get_name())
     return result

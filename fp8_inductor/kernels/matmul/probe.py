@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 
@@ -32,8 +33,8 @@ def _attempt(where: torch.device) -> None:
     launcher = EagerLauncher(where, specializes=True)
     (result,) = epilogue.run(program, [a.to(E4M3), b.to(E4M3), c], launcher)
     if where.type == "meta":
-        source, tensors, _ = launcher.launches[0].args
-        gluon.build(source, tuple((tensor.dtype, True) for tensor in tensors))
+        launch: Any = launcher.launches[0]
+        gluon.build(launch.func.source, tuple((tensor.dtype, True) for tensor in launch.args[0]))
         return
     with torch.cuda.device(where):
         launcher()

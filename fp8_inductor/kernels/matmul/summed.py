@@ -5,79 +5,64 @@ Each term keeps its own scales. Between two terms, the accumulator moves from on
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from fp8_inductor.kernels.cards.tuning import Tile
-from fp8_inductor.kernels.codegen.pointwise import TRITON_TYPES
-from fp8_inductor.kernels.codegen.program import Choice, Launcher, Program
-from fp8_inductor.kernels.codegen.writer import Writer, indent
+from fp8_inductor.kernels.codegen.functions import larger, swizzled
+from fp8_inductor.kernels.codegen.program import LaunchConfig, Launcher
+from fp8_inductor.kernels.codegen.signature import launch_fixed
 from fp8_inductor.kernels.formats import Block
+from fp8_inductor.kernels.matmul.loops import add_tma_products, describe
+from fp8_inductor.kernels.triton_or_stub import tl, triton
 
-TILE = Tile(128, 256, 128, 3, 8)
-# The least that a term's scale counts as, beside the largest. It keeps the accumulator finite.
-_LEAST_SHARE = 2.0**-64
-
-
-def _largest(names: Sequence[str]) -> str:
-    return functools.reduce("larger({}, {})".format, names)
+TILE = Tile(128, 256, 128, stages=3, warps=8)
 
 
-def _shares(writer: Writer, blocks: Sequence[Block]) -> list[str]:
-    """Each term's scale is `share x a_top x b_top`. Multiplied out, tiny scales would underflow."""
-    terms = range(len(blocks))
-    lines = ["row = top + tl.arange(0, ROWS)"]
-    for i in terms:
-        step = int(blocks[i] == "row")
-        lines.append(f"a_scale{i} = tl.load({writer.input(4 * i + 1)} + row * {step}, row < {writer.rows}, other=1.0)")
-        lines.append(f"b_scale{i} = tl.load({writer.input(4 * i + 3)})")
-    lines += [f"{side}_top = {_largest([f'{side}_scale{i}' for i in terms])}" for side in "ab"]
-    ratios = "tl.div_rn(a_scale{0}, a_top) * tl.div_rn(b_scale{0}, b_top)"
-    return lines + [f"share{i} = larger({ratios.format(i)}, {_LEAST_SHARE!r})" for i in terms]
+@triton.jit
+def summed_matmul(
+    out: tl.tensor, terms: tl.tuple, M: tl.tensor, N: tl.constexpr, SWIZZLE: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
+    # A term is (a, a's scales, b, b's scale, K, the step from one of a's scales to the next).
+    out_tiles = describe(out, M, N, (ROWS, BLOCK))
+    a_tiles = [tl.make_tensor_descriptor(term[0], [M, term[4]], [term[4], 1], [ROWS, DEPTH]) for term in terms]
+    b_tiles = [tl.make_tensor_descriptor(term[2], [N, term[4]], [term[4], 1], [BLOCK, DEPTH]) for term in terms]
+    tiles_m, tiles_n = tl.cdiv(M, ROWS), tl.cdiv(N, BLOCK)
+    # With one stage, the store reuses the main loops' shared memory.
+    for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), num_stages=1):
+        tile_m, tile_n = swizzled(tile, tiles_m, tiles_n, SWIZZLE)
+        top, left = (tile_m * ROWS).to(tl.int32), (tile_n * BLOCK).to(tl.int32)
+        row = top + tl.arange(0, ROWS)
+        a_scales = [tl.load(term[1] + row * term[5], row < M, other=1.0) for term in terms]
+        b_scales = [tl.load(term[3]) for term in terms]
+        a_top, b_top = a_scales[0], b_scales[0]
+        for i in tl.static_range(1, len(terms)):
+            a_top, b_top = larger(a_top, a_scales[i]), larger(b_top, b_scales[i])
+        total = tl.zeros((ROWS, BLOCK), tl.float32)
+        shares = ()
+        for i in tl.static_range(len(terms)):
+            # A term's scale is share x a_top x b_top: multiplied out, tiny scales would underflow.
+            # The floor keeps the accumulator finite.
+            shares += (larger(tl.div_rn(a_scales[i], a_top) * tl.div_rn(b_scales[i], b_top), 2.0**-64),)
+        for i in tl.static_range(len(terms)):
+            if i > 0:
+                total *= tl.div_rn(shares[i - 1], shares[i])[:, None]
+            (total,) = add_tma_products((total,), a_tiles[i], (b_tiles[i],), (top, left), terms[i][4], True)
+        result = total * shares[len(terms) - 1][:, None] * b_top * a_top[:, None]
+        out_tiles.store([top, left], result.to(out_tiles.dtype))
 
 
 def run(inputs: Sequence[Any], launcher: Launcher, dtype: torch.dtype, blocks: Sequence[Block]) -> list[Any]:
     """`inputs` are each term's a, a_scale, b and b_scale, all contiguous. A `b_scale` is one number throughout."""
-    rows, width = launcher.layout(inputs[0]).sizes[0], int(launcher.layout(inputs[2]).sizes[0])
-    writer = Writer(Program(rows, 0, width, ()), inputs, launcher)
-    terms = range(len(inputs) // 4)
+    rows, width = (launcher.layout(inputs[i]).sizes[0] for i in (0, 2))
+    terms = [
+        (*inputs[4 * i : 4 * i + 4], launcher.layout(inputs[4 * i]).sizes[1], int(block == "row"))
+        for i, block in enumerate(blocks)
+    ]
     result = launcher.empty((rows, width), dtype)
-
-    def describe(pointer: str, height: object, length: object, block: str) -> str:
-        return f"tl.make_tensor_descriptor({pointer}, [{height}, {length}], [{length}, 1], [{block}])"
-
-    head = [f"out_tiles = {describe(writer.argument('out', result), writer.rows, width, 'ROWS, BLOCK')}"]
-    tile = [
-        f"tile_m, tile_n = swizzled(tile, tiles_m, tiles_n, {TILE.swizzle})",
-        "top = tile_m * ROWS",
-        "left = tile_n * BLOCK",
-        *_shares(writer, blocks),
-        "total = tl.zeros((ROWS, BLOCK), tl.float32)",
-    ]
-    for i in terms:
-        depth = writer.extent(writer.layouts[4 * i].sizes[1])
-        head.append(f"a_tiles{i} = {describe(writer.input(4 * i), writer.rows, depth, 'ROWS, DEPTH')}")
-        head.append(f"b_tiles{i} = {describe(writer.input(4 * i + 2), width, depth, 'BLOCK, DEPTH')}")
-        tile += [f"total *= tl.div_rn(share{i - 1}, share{i})[:, None]"] if i else []
-        tile += [
-            f"for k in range(0, {depth}, DEPTH):",
-            f"    total = tl.dot(a_tiles{i}.load([top, k]), tl.trans(b_tiles{i}.load([left, k])), total)",
-        ]
-    tile += [
-        f"result = total * share{terms[-1]}[:, None] * b_top * a_top[:, None]",
-        f"out_tiles.store([top, left], result.to({TRITON_TYPES[dtype]}))",
-    ]
-    body = [
-        *head,
-        f"tiles_m = tl.cdiv({writer.rows}, ROWS)",
-        f"tiles_n = tl.cdiv({width}, BLOCK)",
-        # With one stage, the store reuses the main loops' shared memory.
-        "for tile in tl.range(tl.program_id(0), tiles_m * tiles_n, tl.num_programs(0), num_stages=1):",
-        *indent(tile),
-    ]
-    constants = {"ROWS": TILE.m, "BLOCK": TILE.n, "DEPTH": TILE.k}
-    writer.launch("fp8_mm_sum", body, [Choice(constants, TILE.warps, TILE.stages, (launcher.multiprocessors,))])
+    config = LaunchConfig(TILE.constants, (launcher.multiprocessors,), TILE.warps, TILE.stages)
+    launch_fixed("fp8_mm_sum", summed_matmul, launcher, config, result, terms, rows, width, TILE.swizzle)
     return [result]

@@ -12,6 +12,7 @@ from fp8_inductor.kernels import reference
 from fp8_inductor.kernels.cards.tuning import Entry, Shape, Tile, candidates
 from fp8_inductor.kernels.launch.eager import EagerLauncher, race
 from fp8_inductor.kernels.matmul import streaming, template
+from fp8_inductor.kernels.ops import ScaledMatmul
 from fp8_inductor.kernels.triton_or_stub import triton
 
 _TOLERANCE = 0.02  # far above what the order of a sum changes, and far below what a misplaced tile does
@@ -29,15 +30,18 @@ def library(a: torch.Tensor, a_scale: torch.Tensor, b: torch.Tensor, b_scale: to
     return torch._scaled_mm(a, b.T, a_scale, b_scale.T, out_dtype=torch.bfloat16, use_fast_accum=True)
 
 
+def check(result: torch.Tensor, want: torch.Tensor, kernel: str, shape: Shape) -> None:
+    if not (result - want).norm() <= _TOLERANCE * want.norm():
+        raise RuntimeError(f"{kernel} gave a wrong result for the shape {shape}.")
+
+
 def _prepared(tile: Tile | None, tensors: Sequence[torch.Tensor]) -> tuple[Callable[[], object], torch.Tensor]:
     """A call that runs the matmul, and its result."""
     if tile is None:
         return functools.partial(library, *tensors), library(*tensors)
     launcher = EagerLauncher(tensors[0].device)
-    if tile.tma:
-        result = template.run(tensors, launcher, tile, torch.bfloat16)
-    else:
-        (result,) = streaming.run(tensors, launcher, tile, torch.bfloat16, has_bias=False)
+    mm = ScaledMatmul(*tensors, None, torch.bfloat16, True)  # type: ignore[call-arg]
+    result = template.run(mm, launcher, tile) if tile.tma else streaming.run(tensors, launcher, tile, mm)[0]
     launcher()
     return launcher, result
 
@@ -58,8 +62,7 @@ def time_shape(shape: Shape, tiles: Sequence[Tile]) -> dict[Tile | None, float]:
             runs, results = zip(*(_prepared(tile, tensors) for tensors in sets), strict=True)
         except triton.OutOfResources:
             continue
-        if not (results[0] - want).norm() <= _TOLERANCE * want.norm():
-            raise RuntimeError(f"{tile!r} gave a wrong result for the shape {shape}.")
+        check(results[0], want, repr(tile), shape)
         calls[tile] = functools.partial(_call_next, itertools.cycle(runs))
     return race(calls)
 

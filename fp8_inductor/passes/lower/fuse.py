@@ -153,10 +153,7 @@ class _Fusion:
         for group in by_input(self.matmuls(table.STREAMING)):
             mm, tile = arguments(group[0]), group[0].meta[KERNEL].tile
             inputs = [mm.a, mm.a_scale, *(each for node in group for each in arguments(node)[2:5] if each)]
-            kernel = functools.partial(
-                streaming.run, tile=tile, dtype=mm.dtype, has_bias=bool(mm.bias), formats=(mm.a_block, mm.b_block)
-            )
-            self._launch(kernel, inputs, range(len(inputs)), group)
+            self._launch(functools.partial(streaming.run, tile=tile, like=mm), inputs, range(len(inputs)), group)
 
     def alignments(self) -> None:
         for node in self.present(ops.align):

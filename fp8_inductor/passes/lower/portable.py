@@ -46,7 +46,7 @@ def inline(node: fx.Node, function: Callable[..., Any]) -> None:
 
 
 def spell_out(graph: fx.Graph, fp8_matmuls: bool = True) -> None:
-    """With FP8 matmuls, which only a GPU has, the CPU's ops stay calls of their twins."""
+    """With FP8 matmuls, which only a GPU has, the CPU's ops stay calls of their references."""
     matmuls: dict[Any, Any] = {ops.scaled_mm: torch_mm.scaled_mm} if fp8_matmuls else _WITHOUT_FP8_MATMULS
     functions = ops.REFERENCES | matmuls
     for node in list(graph.nodes):

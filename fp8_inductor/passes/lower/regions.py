@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from torch import fx
 
 from fp8_inductor.kernels import ops
-from fp8_inductor.kernels.cast.rowwise import WIDEST_WITH_SUMS
+from fp8_inductor.kernels.cast.row_configs import WIDEST_WITH_SUMS
 from fp8_inductor.kernels.formats import FP8
 from fp8_inductor.passes.graph.builder import RULE
 from fp8_inductor.passes.graph.nodes import aten, first_input, is_backward, value
