@@ -57,13 +57,19 @@ def _index(self):
     return int(self.handle.data.reshape(-1)[0])
 
 
-def _call_interpreted(self, *args, **kwargs):
-    return interpreter.InterpretedFunction(self.fn).rewrite()(*args, **kwargs)
-
-
-def _range(*bounds):
+def _range(*bounds, **_):
     """The compiler's loop variable is a tensor."""
     return map(interpreter.interpreter_semantic.to_tensor, range(*bounds))
+
+
+@functools.cache
+def _rewritten(function):
+    rewritten = interpreter.InterpretedFunction(function).rewrite()
+    return types.FunctionType(rewritten.__code__, rewritten.__globals__ | {"range": _range}, None, function.__defaults__)
+
+
+def _call_interpreted(self, *args, **kwargs):
+    return _rewritten(self.fn)(*args, **kwargs)
 
 
 def _remembering(initialize, key):
@@ -135,6 +141,7 @@ def _type_check(source, arguments, constants):
 @contextlib.contextmanager
 def _faithful_interpreter():
     builder, patch_tensor = interpreter.InterpreterBuilder, interpreter._patch_lang_tensor
+    patch_core = interpreter._patch_lang_core
     own_splat, own_reduce = builder.create_splat, interpreter.ReduceOps.generic_reduce
 
     def reduce(self, operands):
@@ -145,6 +152,10 @@ def _faithful_interpreter():
     def patch_with_index(tensor, scope):
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", _index)  # its own fails on numpy 2.4
+
+    def patch_with_range(language, scope):
+        patch_core(language, scope)
+        scope.set_attr(language, "range", _range)
 
     def splat(self, kind, scalar):
         # A comparison of scalars keeps its operands' type there, which Triton 3.9 then refuses as a mask.
@@ -158,6 +169,7 @@ def _faithful_interpreter():
         stack.enter_context(mock.patch.object(interpreter.ReduceOps, "generic_reduce", reduce))
         stack.enter_context(mock.patch.object(builder, "create_dot", _dot))
         stack.enter_context(mock.patch.object(interpreter, "_patch_lang_tensor", patch_with_index))
+        stack.enter_context(mock.patch.object(interpreter, "_patch_lang_core", patch_with_range))
         stack.enter_context(mock.patch.object(triton.JITFunction, "__call__", _call_interpreted))
         stack.enter_context(np.errstate(all="ignore"))
         yield

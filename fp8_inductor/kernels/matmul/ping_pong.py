@@ -4,7 +4,7 @@ One warp feeds operands to two groups of four, through a ring of buffers. The gr
 that one's epilogue is hidden behind the other's main loop, which plain Triton cannot arrange.
 """
 
-from typing import Any
+from __future__ import annotations
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -27,18 +27,18 @@ TALL = gl.constexpr(gl.SliceLayout(1, gl.BlockedLayout([1, 1], [32, 1], [4, 1], 
 
 
 @gluon.jit
-def describe(matrix: Any, rows: Any, columns: Any, stride: Any, WIDTH: gl.constexpr) -> Any:
+def describe(matrix: gl.tensor, rows: gl.tensor, columns: gl.tensor, stride: gl.tensor, WIDTH: gl.constexpr) -> tma.tensor_descriptor:
     layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([TILE, WIDTH], matrix.dtype.element_ty)
     return tma.make_tensor_descriptor(matrix, [rows, columns], [stride, 1], [TILE, WIDTH], layout)
 
 
 @gluon.jit
-def buffered(tiles: Any, COUNT: gl.constexpr) -> Any:
+def buffered(tiles: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.tuple:
     return tiles, gl.allocate_shared_memory(tiles.dtype, [COUNT, TILE, tiles.block_shape[1]], tiles.layout)
 
 
 @gluon.jit
-def barriers(COUNT: gl.constexpr) -> Any:
+def barriers(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
     held = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(COUNT):
         mbarrier.init(held.index(i), count=1)
@@ -46,12 +46,12 @@ def barriers(COUNT: gl.constexpr) -> Any:
 
 
 @gluon.jit
-def slot_and_phase(step: Any, ring: Any) -> Any:
+def slot_and_phase(step: gl.tensor, ring: gl.shared_memory_descriptor) -> gl.tuple:
     return step % ring.shape[0], step // ring.shape[0] % 2
 
 
 @gluon.jit
-def feed(a_tiles: Any, b_tiles: Any, ring: Any, tiles_m: Any, TILES_N: gl.constexpr, STEPS: gl.constexpr) -> None:
+def feed(a_tiles: tma.tensor_descriptor, b_tiles: tma.tensor_descriptor, ring: gl.tuple, tiles_m: gl.tensor, TILES_N: gl.constexpr, STEPS: gl.constexpr) -> None:
     a_ring, b_ring, filled, emptied = ring
     step = 0
     for tile in range(gl.program_id(0), tiles_m * TILES_N, gl.num_programs(0)):
@@ -67,9 +67,9 @@ def feed(a_tiles: Any, b_tiles: Any, ring: Any, tiles_m: Any, TILES_N: gl.conste
 
 @gluon.jit
 def multiply(
-    ring: Any, turns: Any, arrived: Any, lap: Any, GROUP: gl.constexpr, STEPS: gl.constexpr,
-    loads: Any, top: Any, left: Any, BYTES: gl.constexpr,
-) -> Any:  # fmt: skip
+    ring: gl.tuple, turns: gl.shared_memory_descriptor, arrived: gl.shared_memory_descriptor, lap: gl.tensor, GROUP: gl.constexpr, STEPS: gl.constexpr,
+    loads: gl.tuple, top: gl.tensor, left: gl.tensor, BYTES: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
     # The total of this group's next tile. Meanwhile that tile of each of `loads` arrives in its buffer.
     a_ring, b_ring, filled, emptied = ring
     STAGES: gl.constexpr = filled.shape[0]
@@ -96,7 +96,7 @@ def multiply(
 
 
 @gluon.jit
-def store_halves(stores: Any, halves: Any, top: Any, left: Any) -> None:
+def store_halves(stores: gl.tuple, halves: gl.tuple, top: gl.tensor, left: gl.tensor) -> None:
     tma.store_wait(0)
     barrier()
     for i in gl.static_range(len(stores)):
@@ -109,8 +109,8 @@ def store_halves(stores: Any, halves: Any, top: Any, left: Any) -> None:
 
 @gluon.jit
 def work(
-    ring: Any, turns: Any, arrived: Any, tiles_m: Any, TILES_N: gl.constexpr, STEPS: gl.constexpr,
-    epilogue: gl.constexpr, state: Any, GROUP: gl.constexpr,
+    ring: gl.tuple, turns: gl.shared_memory_descriptor, arrived: gl.shared_memory_descriptor, tiles_m: gl.tensor, TILES_N: gl.constexpr, STEPS: gl.constexpr,
+    epilogue: gl.constexpr, state: gl.tuple, GROUP: gl.constexpr,
 ) -> None:  # fmt: skip
     lap = 0
     for tile in range(gl.program_id(0) + GROUP * gl.num_programs(0), tiles_m * TILES_N, 2 * gl.num_programs(0)):
@@ -122,7 +122,7 @@ def work(
 
 @gluon.jit
 def ping_pong_matmul(
-    a: Any, b: Any, M: Any, N: gl.constexpr, K: gl.constexpr, epilogue: gl.constexpr, states: Any, STAGES: gl.constexpr
+    a: gl.tensor, b: gl.tensor, M: gl.tensor, N: gl.constexpr, K: gl.constexpr, epilogue: gl.constexpr, states: gl.tuple, STAGES: gl.constexpr
 ) -> None:
     # Calls epilogue(turn, tile_m, tile_n, *state) for each tile of a @ b.T, with the state of the group that has it.
     # The epilogue asks for what it needs from memory, and only then for its total, by multiply(*turn, ...).
