@@ -65,7 +65,8 @@ def _range(*bounds, **_):
 @functools.cache
 def _rewritten(function):
     rewritten = interpreter.InterpretedFunction(function).rewrite()
-    return types.FunctionType(rewritten.__code__, rewritten.__globals__ | {"range": _range}, None, function.__defaults__)
+    scope = rewritten.__globals__ | {"range": _range}
+    return types.FunctionType(rewritten.__code__, scope, None, function.__defaults__)
 
 
 def _call_interpreted(self, *args, **kwargs):

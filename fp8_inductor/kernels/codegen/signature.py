@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import sympy
-import torch
 
 from fp8_inductor.kernels.codegen.pointwise import TRITON_TYPES
 from fp8_inductor.kernels.codegen.program import Extent, LaunchConfig, Launcher, is_static

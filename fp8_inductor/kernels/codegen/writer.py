@@ -13,7 +13,17 @@ import torch
 
 from fp8_inductor.kernels.codegen import pointwise
 from fp8_inductor.kernels.codegen.pointwise import TRITON_TYPES
-from fp8_inductor.kernels.codegen.program import Extent, Launcher, Layout, Output, Program, Source, Value, is_static, walk
+from fp8_inductor.kernels.codegen.program import (
+    Extent,
+    Launcher,
+    Layout,
+    Output,
+    Program,
+    Source,
+    Value,
+    is_static,
+    walk,
+)
 from fp8_inductor.kernels.codegen.signature import Signature
 from fp8_inductor.kernels.formats import FP8
 

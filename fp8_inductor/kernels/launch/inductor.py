@@ -1,4 +1,4 @@
-"""All that the kernels need of Inductor's private lowering interface, and the launcher that inlines them in its code."""
+"""What the kernels need of Inductor's private lowering interface, and the launcher that inlines them in its code."""
 
 from __future__ import annotations
 

@@ -27,9 +27,9 @@ TALL = gl.constexpr(gl.SliceLayout(1, gl.BlockedLayout([1, 1], [32, 1], [4, 1], 
 
 
 @gluon.jit
-def describe(matrix: gl.tensor, rows: gl.tensor, columns: gl.tensor, stride: gl.tensor, WIDTH: gl.constexpr) -> tma.tensor_descriptor:
+def describe(matrix: gl.tensor, sizes: gl.tuple, stride: gl.tensor, WIDTH: gl.constexpr) -> tma.tensor_descriptor:
     layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([TILE, WIDTH], matrix.dtype.element_ty)
-    return tma.make_tensor_descriptor(matrix, [rows, columns], [stride, 1], [TILE, WIDTH], layout)
+    return tma.make_tensor_descriptor(matrix, sizes, [stride, 1], [TILE, WIDTH], layout)
 
 
 @gluon.jit
@@ -51,7 +51,7 @@ def slot_and_phase(step: gl.tensor, ring: gl.shared_memory_descriptor) -> gl.tup
 
 
 @gluon.jit
-def feed(a_tiles: tma.tensor_descriptor, b_tiles: tma.tensor_descriptor, ring: gl.tuple, tiles_m: gl.tensor, TILES_N: gl.constexpr, STEPS: gl.constexpr) -> None:
+def feed(operands: gl.tuple, ring: gl.tuple, tiles_m: gl.tensor, TILES_N: gl.constexpr, STEPS: gl.constexpr) -> None:
     a_ring, b_ring, filled, emptied = ring
     step = 0
     for tile in range(gl.program_id(0), tiles_m * TILES_N, gl.num_programs(0)):
@@ -60,15 +60,15 @@ def feed(a_tiles: tma.tensor_descriptor, b_tiles: tma.tensor_descriptor, ring: g
             slot, phase = slot_and_phase(step, filled)
             mbarrier.wait(emptied.index(slot), phase ^ 1)
             mbarrier.expect(filled.index(slot), 2 * TILE * TILE)
-            async_load(a_tiles, [tile_m * TILE, k], filled.index(slot), a_ring.index(slot))
-            async_load(b_tiles, [tile_n * TILE, k], filled.index(slot), b_ring.index(slot))
+            async_load(operands[0], [tile_m * TILE, k], filled.index(slot), a_ring.index(slot))
+            async_load(operands[1], [tile_n * TILE, k], filled.index(slot), b_ring.index(slot))
             step += 1
 
 
 @gluon.jit
 def multiply(
-    ring: gl.tuple, turns: gl.shared_memory_descriptor, arrived: gl.shared_memory_descriptor, lap: gl.tensor, GROUP: gl.constexpr, STEPS: gl.constexpr,
-    loads: gl.tuple, top: gl.tensor, left: gl.tensor, BYTES: gl.constexpr,
+    ring: gl.tuple, turns: gl.shared_memory_descriptor, arrived: gl.shared_memory_descriptor, lap: gl.tensor,
+    GROUP: gl.constexpr, STEPS: gl.constexpr, loads: gl.tuple, top: gl.tensor, left: gl.tensor, BYTES: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     # The total of this group's next tile. Meanwhile that tile of each of `loads` arrives in its buffer.
     a_ring, b_ring, filled, emptied = ring
@@ -109,27 +109,28 @@ def store_halves(stores: gl.tuple, halves: gl.tuple, top: gl.tensor, left: gl.te
 
 @gluon.jit
 def work(
-    ring: gl.tuple, turns: gl.shared_memory_descriptor, arrived: gl.shared_memory_descriptor, tiles_m: gl.tensor, TILES_N: gl.constexpr, STEPS: gl.constexpr,
-    epilogue: gl.constexpr, state: gl.tuple, GROUP: gl.constexpr,
+    ring: gl.tuple, turns: gl.shared_memory_descriptor, arrived: gl.shared_memory_descriptor, tiles_m: gl.tensor,
+    TILES_N: gl.constexpr, STEPS: gl.constexpr, epilogue: gl.constexpr, state: gl.tuple, GROUP: gl.constexpr,
 ) -> None:  # fmt: skip
     lap = 0
     for tile in range(gl.program_id(0) + GROUP * gl.num_programs(0), tiles_m * TILES_N, 2 * gl.num_programs(0)):
         tile_m, tile_n = swizzled(tile, tiles_m, TILES_N, SWIZZLE)
         epilogue((ring, turns, arrived.index(GROUP), lap, GROUP, STEPS), tile_m, tile_n, *state)
-        lap += 1
+        lap += 1  # noqa: SIM113 (Gluon has no enumerate)
     tma.store_wait(0)
 
 
 @gluon.jit
 def ping_pong_matmul(
-    a: gl.tensor, b: gl.tensor, M: gl.tensor, N: gl.constexpr, K: gl.constexpr, epilogue: gl.constexpr, states: gl.tuple, STAGES: gl.constexpr
-) -> None:
+    a: gl.tensor, b: gl.tensor, M: gl.tensor, N: gl.constexpr, K: gl.constexpr, epilogue: gl.constexpr,
+    states: gl.tuple, STAGES: gl.constexpr,
+) -> None:  # fmt: skip
     # Calls epilogue(turn, tile_m, tile_n, *state) for each tile of a @ b.T, with the state of the group that has it.
     # The epilogue asks for what it needs from memory, and only then for its total, by multiply(*turn, ...).
     TILES_N: gl.constexpr = (N + TILE - 1) // TILE
     STEPS: gl.constexpr = (K + TILE - 1) // TILE
-    a_tiles, a_ring = buffered(describe(a, M, K, K, TILE), STAGES)
-    b_tiles, b_ring = buffered(describe(b, N, K, K, TILE), STAGES)
+    a_tiles, a_ring = buffered(describe(a, [M, K], K, TILE), STAGES)
+    b_tiles, b_ring = buffered(describe(b, [N, K], K, TILE), STAGES)
     ring, turns, arrived = (a_ring, b_ring, barriers(STAGES), barriers(STAGES)), barriers(2), barriers(2)
     hopper.fence_async_shared()
     tiles_m = gl.to_tensor((M + TILE - 1) // TILE)
@@ -137,7 +138,7 @@ def ping_pong_matmul(
         [
             (work, (ring, turns, arrived, tiles_m, TILES_N, STEPS, epilogue, states[0], 0)),
             (work, (ring, turns, arrived, tiles_m, TILES_N, STEPS, epilogue, states[1], 1)),
-            (feed, (a_tiles, b_tiles, ring, tiles_m, TILES_N, STEPS)),
+            (feed, ((a_tiles, b_tiles), ring, tiles_m, TILES_N, STEPS)),
         ],
         [4, 1],  # the warps of the second and third, and then their registers
         [232, 40],

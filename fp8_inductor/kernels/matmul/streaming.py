@@ -21,7 +21,7 @@ def streaming_matmul(
     EDGES: tl.constexpr, A_STEP: tl.constexpr, B_STEP: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    # Linear i has the blocks of columns from EDGES[i] to EDGES[i + 1]. It is (weight, scales) or (weight, scales, bias).
+    # Linear i has the column blocks from EDGES[i] to EDGES[i + 1]. It is (weight, scales) or (weight, scales, bias).
     block, index, first = tl.program_id(0) % EDGES[len(outs)], 0, 0
     for i in tl.static_range(1, len(outs)):
         if block >= EDGES[i]:

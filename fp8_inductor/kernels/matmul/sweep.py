@@ -40,7 +40,8 @@ def _prepared(tile: Tile | None, tensors: Sequence[torch.Tensor]) -> tuple[Calla
     if tile is None:
         return functools.partial(library, *tensors), library(*tensors)
     launcher = EagerLauncher(tensors[0].device)
-    mm = ScaledMatmul(*tensors, None, torch.bfloat16, True)  # type: ignore[call-arg]
+    a, a_scale, b, b_scale = tensors
+    mm = ScaledMatmul(a, a_scale, b, b_scale, None, torch.bfloat16, True)
     result = template.run(mm, launcher, tile) if tile.tma else streaming.run(tensors, launcher, tile, mm)[0]
     launcher()
     return launcher, result

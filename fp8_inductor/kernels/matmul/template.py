@@ -33,8 +33,8 @@ def scale_and_store(
     for part in tl.static_range(BLOCK // PART):
         left = tile_n * BLOCK + part * PART
         column = left + tl.arange(0, PART)
-        b_scale = tl.load(b_scales + entry * N + column, column < N)[None, :] if B_ROWWISE else tl.load(b_scales + entry)
-        result = parts[part] * b_scale * a_scale
+        scale = tl.load(b_scales + entry * N + column, column < N)[None, :] if B_ROWWISE else tl.load(b_scales + entry)
+        result = parts[part] * scale * a_scale
         if bias is not None:
             result += tl.load(bias + column, column < N).to(tl.float32)[None, :]
         if TMA_STORE:

@@ -13,7 +13,7 @@ from fp8_inductor.kernels.matmul.loops import persistent_matmul
 
 
 class TileWriter(Writer):
-    """Reaches memory through pointers. `before` has the lines that need no total, and `head` those that need no tile."""
+    """Reaches memory through pointers. `before` has the lines that need no total, `head` those that need no tile."""
 
     holds_first_row = "top == 0"
 

@@ -65,7 +65,7 @@ class WarpSpecializedWriter(TileWriter):
         return self.lines if value.columns else self.before
 
     def _tiles(self, pointer: str, stride: int) -> str:
-        return self.assign(f"describe({pointer}, {self.rows}, {self.program.width}, {stride}, HALF)", self.head)
+        return self.assign(f"describe({pointer}, [{self.rows}, {self.program.width}], {stride}, HALF)", self.head)
 
     def _text(self, value: Value) -> str:
         if value.op == "dot":
