@@ -1,7 +1,5 @@
 """The `torch.compile` backend: Inductor, with our passes in its hooks."""
 
-from __future__ import annotations
-
 import logging
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -68,8 +66,7 @@ class Backend:
         return compiled
 
     def _announce(self, record: GraphRecord, options: Options) -> None:
-        if record.faults and options.strict:
-            raise RuntimeError(f"{record.faults[0]} (This is an error because fp8.strict is set.)")
+        record.check(options.strict)
         for message in (*record.faults, *record.notices):
             if message not in self._said:
                 self._said.add(message)

@@ -1,7 +1,5 @@
 """Our part of Inductor's cache keys, and the records that let a cache hit still have its report."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import hashlib

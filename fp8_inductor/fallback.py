@@ -4,12 +4,10 @@ Forward compiles at once, so a failure there starts the graph afresh. Backward c
 forward has kept FP8 tensors for it, so its fallbacks are other ways to compute the same FP8 ops.
 """
 
-from __future__ import annotations
-
 import copy
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -33,24 +31,17 @@ _PLAIN = "A {} runs under plain Inductor, because its FP8 form did not compile: 
 _NO_REPORT = "A graph came from a compile cache that holds no report for it, so its matmuls are not listed."
 
 
+@dataclass
 class Compilation:
-    """`start` makes the pipeline for each attempt, and `announce` hears of a record whenever it may have new faults."""
-
-    def __init__(
-        self,
-        key: str,
-        inductor: dict[str, Any],
-        start: Callable[[Options], Pipeline],
-        announce: Callable[[GraphRecord], None],
-    ) -> None:
-        self._key, self._inductor, self._start, self._announce = key, inductor, start, announce
+    key: str
+    inductor: dict[str, Any]
+    start: Callable[[Options], Pipeline]  # makes the pipeline for each attempt
+    announce: Callable[[GraphRecord], None]  # hears of a record whenever it may have new faults
 
     def run(self, module: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> tuple[Any, GraphRecord]:
-        cause = ""
+        cause, without_kernels = "", replace(options, gemm_backend="library", kernels="inductor")
         for portable in (False, True):
-            pipeline = self._start(
-                replace(options, gemm_backend="library", kernels="inductor") if portable else options
-            )
+            pipeline = self.start(without_kernels if portable else options)
             pipeline.portable = portable
             try:
                 return self._attempt(pipeline, module, example_inputs, cause)
@@ -64,14 +55,14 @@ class Compilation:
             if not pipeline.driver.ran:
                 break
         # A model that no backend can compile raises here, as it would without us.
-        compiled = compile_plainly(module, example_inputs, self._inductor)
+        compiled = compile_plainly(module, example_inputs, self.inductor)
         _give_up(pipeline.record, "graph", cause, ("forward", "dgrad", "wgrad"))
         return compiled, pipeline.record
 
     def _attempt(
         self, pipeline: Pipeline, module: fx.GraphModule, example_inputs: Sequence[Any], cause: str
     ) -> tuple[Any, GraphRecord]:
-        key, record = self._key + "-portable" * pipeline.portable, pipeline.record
+        key, record = self.key + "-portable" * pipeline.portable, pipeline.record
 
         def compile_half(half: fx.GraphModule, inputs: Sequence[Any], **settings: Any) -> Any:
             def compile_module() -> Any:
@@ -84,11 +75,11 @@ class Compilation:
             compiled = _compile_backward(pipeline, half, compile_module)
             if len(record.faults) > faults:
                 cache.save(key, record)
-                self._announce(record)
+                self.announce(record)
             return compiled
 
         with autograd_settings(observed=bool(pipeline.driver.observers)):
-            patches = pipeline.hooks(key, self._inductor)
+            patches = pipeline.hooks(key, self.inductor)
             compiled = compile_fx(module, example_inputs, inner_compile=compile_half, config_patches=patches)
         if pipeline.driver.ran:
             pipeline.driver.finish()

@@ -4,8 +4,6 @@ A name that this torch lacks is no import error. It fails where it is used, and 
 The names for Inductor's lowering are in `kernels.inductor`, which as a whole has a fallback.
 """
 
-from __future__ import annotations
-
 import importlib
 import tempfile
 from collections import Counter, defaultdict

@@ -1,7 +1,5 @@
 """Module names as users write them, the globs that select them, and the names and sizes of special layers."""
 
-from __future__ import annotations
-
 import re
 from fnmatch import fnmatchcase
 

@@ -1,7 +1,5 @@
 """The backend's options: parsing, validation, and the split between ours and Inductor's."""
 
-from __future__ import annotations
-
 import difflib
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -91,9 +89,8 @@ def _swizzle(key: str, value: Any) -> tuple[int, ...]:
 
 
 def _bounds(key: str, value: Any) -> tuple[tuple[str, str, float], ...]:
-    if not isinstance(value, Mapping) or not all(
-        isinstance(k, str) and isinstance(v, Mapping) for k, v in value.items()
-    ):
+    is_nested = isinstance(value, Mapping) and all(isinstance(each, Mapping) for each in value.values())
+    if not is_nested or not all(isinstance(pattern, str) for pattern in value):
         raise ValueError(f"{key} must look like {{'fc': {{'input': 1.0}}}}, not {value!r}.")
     parsed = []
     for pattern, operands in value.items():

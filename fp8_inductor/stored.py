@@ -1,7 +1,5 @@
 """`quantize_weights`. Pickled models and a documented logger name this module, so it stays outside `weights`."""
 
-from __future__ import annotations
-
 import logging
 import warnings
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """What each command does."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,6 +26,8 @@ from fp8_inductor.kernels.matmul import sweep
 from fp8_inductor.options import parse
 
 _SMALL_MODEL = 2 << 30  # bytes of weights that may be made without asking
+_SEE_EXPLAIN = "`explain` lists the linears."
+_NO_KERNELS = "The backend generates no kernel of its own here."
 _OTHER_KERNELS = (
     "These are the backend's own kernels, for {card}. Inductor writes the rest when it compiles on the GPU: "
     "TORCH_LOGS=output_code prints them there."
@@ -43,9 +43,8 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _options(request: Request) -> dict[str, Any]:
-    return _checked(
-        settings.read(request.settings) | ({"fp8.target": request.target.lower()} if request.target else {})
-    )
+    target = {"fp8.target": request.target.lower()} if request.target else {}
+    return _checked(settings.read(request.settings) | target)
 
 
 @contextlib.contextmanager
@@ -129,16 +128,12 @@ def diff(
     found = changes(seen.histories, theirs[0].histories if theirs else None, modules=modules, passes=passes, fold=fold)
     for glob in modules:
         if not changes(seen.histories, modules=[glob]):
-            raise Failure(
-                f"--module {glob!r} matches no module of a graph that has matmuls. `explain` lists the linears."
-            )
+            raise Failure(f"--module {glob!r} matches no module of a graph that has matmuls. {_SEE_EXPLAIN}")
     kernels = _kernels(changes(seen.histories, modules=modules, passes=["fuse"], fold=False)) if code else []
     notes, sides = Explanation(seen).closing(), _sides(options, others)
     if code:
         card = options.get("fp8.target", "this GPU" if device() == "cuda" else "h100")
-        notes.append(
-            _OTHER_KERNELS.format(card=card) if kernels else "The backend generates no kernel of its own here."
-        )
+        notes.append(_OTHER_KERNELS.format(card=card) if kernels else _NO_KERNELS)
     if html:
         with failing_as(f"Cannot write {html}"):
             html.write_text(page(found, request.model, notes, sides), encoding="utf-8")
@@ -148,9 +143,8 @@ def diff(
     elif html:
         printing.plain([*notes, f"Wrote {html}"])
     else:
-        printing.styled(
-            [("removed", f"--- {sides[0]}"), ("added", f"+++ {sides[1]}")] if changed else [("", "No changes.")]
-        )
+        heading = [("removed", f"--- {sides[0]}"), ("added", f"+++ {sides[1]}")]
+        printing.styled(heading if changed else [("", "No changes.")])
         if side_by_side:
             printing.side_by_side(changed, context)
         else:

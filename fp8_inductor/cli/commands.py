@@ -1,7 +1,5 @@
 """The commands and their flags. Torch loads only once they are parsed, so that `--help` answers at once."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools
@@ -28,13 +26,13 @@ MODEL is one of:
 """
 _COUNT = click.IntRange(min=1)
 _FILE = click.Path(dir_okay=False, path_type=Path)
+_TEXT = click.Path(exists=True, dir_okay=False, path_type=Path)
+_PASS = click.Choice(["linears", "grouped", "batched", "fuse"])
 _SHARED = (
     click.argument("model"),
     click.option("--train", is_flag=True, help="Cover backward too."),
     click.option("--target", metavar="GPU", help="Decide as for this GPU, such as h100. Default: this machine."),
-    click.option(
-        "--set", "settings", multiple=True, metavar="KEY=VALUE", help="An option, such as fp8.scaling=rowwise."
-    ),
+    click.option("--set", "settings", multiple=True, metavar="KEY=VALUE", help="An option: fp8.scaling=rowwise."),
     click.option("--batch", type=_COUNT, metavar="N", help="Batch size of a named model. Default: 4, or 1 for audit."),
     click.option("--seq", type=_COUNT, metavar="N", help="Its sequence length. Default: 2048, or 256 for audit."),
     click.option("--dtype", type=click.Choice(["bf16", "fp16", "fp32"]), help="Its dtype. Default: bf16."),
@@ -98,13 +96,7 @@ def explain(actions: Any, request: Request, **flags: Any) -> None:
 @_weights
 @click.option("--against", multiple=True, metavar="KEY=VALUE", help="Compare with the graph under this option.")
 @click.option("--module", "modules", multiple=True, metavar="GLOB", help="Show only these modules.")
-@click.option(
-    "--pass",
-    "passes",
-    multiple=True,
-    type=click.Choice(["linears", "grouped", "batched", "fuse"]),
-    help="Show only these passes. Default: all but fuse.",
-)
+@click.option("--pass", "passes", multiple=True, type=_PASS, help="Show only these passes. Default: all but fuse.")
 @click.option("--code", is_flag=True, help="Show the backend's generated kernels too.")
 @click.option("--html", type=_FILE, help="Write one page that draws both graphs.")
 @click.option("--side-by-side", "-y", is_flag=True, help="Print two columns.")
@@ -116,9 +108,7 @@ def diff(actions: Any, request: Request, **flags: Any) -> None:
 
 
 @_command
-@click.option(
-    "--text", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="Input for a transformers model."
-)
+@click.option("--text", type=_TEXT, help="Input for a transformers model.")
 @click.option("--top", type=click.IntRange(min=0), default=15, metavar="N", help="Rows of each table; 0 for all.")
 def audit(actions: Any, request: Request, **flags: Any) -> None:
     """The error that FP8 makes on real data, worst layer first."""

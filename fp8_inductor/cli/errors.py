@@ -1,7 +1,5 @@
 """One clear message for each thing that can go wrong."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import sysconfig
@@ -25,10 +23,8 @@ def _place(error: BaseException) -> str:
     """The innermost line of the user's own, or else of the model's library."""
     frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
     frames += _FRAME.findall(str(error))
-    own = [frame for frame in frames if not frame[0].startswith(_OURS + _LIBRARIES)]
-    chosen = [frame for frame in own if frame[0].endswith(".py")] or [
-        frame for frame in frames if "modeling_" in frame[0]
-    ]
+    own = [frame for frame in frames if frame[0].endswith(".py") and not frame[0].startswith(_OURS + _LIBRARIES)]
+    chosen = own or [frame for frame in frames if "modeling_" in frame[0]]
     return " at {}:{}".format(*chosen[-1]) if chosen else ""
 
 

@@ -1,7 +1,5 @@
 """Models that need no file and no download. Each takes the batch size and the sequence length."""
 
-from __future__ import annotations
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn

@@ -1,7 +1,5 @@
 """A model from the user's own code: `file.py:factory` or `module:factory`."""
 
-from __future__ import annotations
-
 import contextlib
 import difflib
 import functools
@@ -71,9 +69,8 @@ def find(name: str) -> Callable[[], Any]:
         factory = functools.reduce(getattr, attribute.removesuffix("()").split("."), module)
     except AttributeError as error:
         nearest = difflib.get_close_matches(attribute, [key for key, held in vars(module).items() if callable(held)])
-        raise Failure(
-            f"{place} has no {attribute!r}." + (f" Did you mean {nearest[0]!r}?" if nearest else "")
-        ) from error
+        hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+        raise Failure(f"{place} has no {attribute!r}.{hint}") from error
     if not callable(factory) or isinstance(factory, nn.Module):
         raise Failure(f"{name} must be a function that returns (model, example_args), not a {type(factory).__name__}.")
     try:

@@ -1,7 +1,5 @@
 """A transformers model, by its name on the Hugging Face Hub or its folder, with inputs to suit it."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 import inspect
@@ -16,12 +14,12 @@ from fp8_inductor.cli.errors import Failure, failing_as
 from fp8_inductor.cli.request import Request
 from fp8_inductor.inspect.replica import Call
 
+_INSTALL, _OWN = "pip install transformers", "Use FILE.py:FACTORY."
+
 
 def _transformers(name: str) -> Any:
     if importlib.util.find_spec("transformers") is None:
-        raise Failure(
-            f"{name} is not FILE.py:FACTORY or MODULE:FACTORY, so it needs transformers: pip install transformers"
-        )
+        raise Failure(f"{name} is not FILE.py:FACTORY or MODULE:FACTORY, so it needs transformers: {_INSTALL}")
     transformers = importlib.import_module("transformers")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -33,7 +31,7 @@ def _model_class(transformers: Any, config: Any) -> Any:
     mappings = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING)
     found = next(filter(None, [*named, *(each[type(config)] for each in mappings if type(config) in each)]), None)
     if found is None:
-        raise Failure(f"transformers has no model class for a {config.model_type!r} config. Use FILE.py:FACTORY.")
+        raise Failure(f"transformers has no model class for a {config.model_type!r} config. {_OWN}")
     return found
 
 
@@ -42,10 +40,9 @@ def read_text(path: Path | None) -> str:
         topics = importlib.import_module("pydoc_data.topics").topics  # English that every Python has
         return " ".join(" ".join(topics[name] for name in ("execmodel", "objects", "types")).split())
     data = path.read_bytes()
+    encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
     try:
-        return data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig").replace(
-            "\r\n", "\n"
-        )
+        return data.decode(encoding).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         raise Failure(f"{path} is not UTF-8 text: see byte {error.start}. Save it as UTF-8.") from error
 
@@ -78,13 +75,10 @@ def _inputs(
         size = getattr(config, "image_size", 224)
         height, width = (size, size) if isinstance(size, int) else size
         notes += ["The input is random pixels."] if real else []
-        return {
-            "pixel_values": torch.randn(batch, getattr(config, "num_channels", 3), height, width, dtype=model.dtype)
-        }
+        channels = getattr(config, "num_channels", 3)
+        return {"pixel_values": torch.randn(batch, channels, height, width, dtype=model.dtype)}
     if model.main_input_name != "input_ids":
-        raise Failure(
-            f"{request.model} takes {model.main_input_name}, which this command cannot make up. Use FILE.py:FACTORY."
-        )
+        raise Failure(f"{request.model} takes {model.main_input_name}, which this command cannot make up. {_OWN}")
     longest = getattr(config.get_text_config(), "max_position_embeddings", None) or seq
     if request.seq and seq > longest:
         raise Failure(f"--seq {seq} is more than the {longest} positions that {request.model} has.")

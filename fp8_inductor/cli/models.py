@@ -1,7 +1,5 @@
 """From a model's name on the command line to a call of it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from pathlib import Path

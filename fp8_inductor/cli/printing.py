@@ -1,7 +1,5 @@
 """Output: tables and colour on a terminal, and in a pipe plain lines that are never wrapped."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import re

@@ -1,7 +1,5 @@
 """The flags that every command shares."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Reads `--set key=value` as people type it. `options.parse` then judges the result."""
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import json

@@ -1,7 +1,5 @@
 """The diff and the report from inside a real run: to the terminal, to a folder, or through logging."""
 
-from __future__ import annotations
-
 import json
 import logging
 import os

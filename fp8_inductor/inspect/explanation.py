@@ -1,7 +1,5 @@
 """`explain`: the plan for a model, one row per linear, without weights or a GPU."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -37,6 +35,10 @@ class LinearRow:
     kept_bytes: int | None
     estimated_gain: float | None
     source: str
+
+    @property
+    def why_not(self) -> str:
+        return _by_role({role: reason for role, reason in self.reasons.items() if reason}, len(self.reasons))
 
 
 def _kernel(row: MatmulRecord) -> str:
@@ -92,14 +94,13 @@ def _bytes(count: int | None) -> str:
 
 
 def _cells(row: LinearRow) -> tuple[str, ...]:
-    reasons = {role: reason for role, reason in row.reasons.items() if reason}
     return (
         (f"{row.batch} of " if row.batch != 1 else "") + " x ".join(map(str, row.shape)),
-        "yes" if row.fp8 else "partly" if len(reasons) < len(row.reasons) else "no",
+        "yes" if row.fp8 else "no" if all(row.reasons.values()) else "partly",
         _by_role(row.kernels, len(row.reasons)),
         _bytes(row.kept_bytes),
         "" if row.estimated_gain is None else f"~{row.estimated_gain:.2f}x",
-        "; ".join(filter(None, [_by_role(reasons, len(row.reasons)), *map(str, row.operands)])),
+        "; ".join(filter(None, [row.why_not, *map(str, row.operands)])),
     )
 
 
@@ -122,11 +123,8 @@ class Explanation(Report):
     def table(self, fold: bool = False) -> list[tuple[str, ...]]:
         """A header and the rows, without the columns that are empty. `fold` gives repeated layers one row."""
         entries = [(row.graph, row.module, _cells(row)) for row in self._linears]
-        entries += [
-            (i, op.module, ("", "no", "", "", "", op.reason))
-            for i, graph in enumerate(self._graphs)
-            for op in graph.other
-        ]
+        others = [(i, op) for i, graph in enumerate(self._graphs) for op in graph.other]
+        entries += [(i, op.module, ("", "no", "", "", "", op.reason)) for i, op in others]
         groups: dict[Hashable, tuple[int, list[str], tuple[str, ...]]] = {}
         for position, (graph, module, cells) in enumerate(entries):
             key = (graph, without_numbers(module), *cells[:-1], without_numbers(cells[-1])) if fold else position
@@ -145,8 +143,7 @@ class Explanation(Report):
         chosen = [row for row in self._linears if matches(pattern, row.module)]
         failing = defaultdict(list)
         for row in (row for row in chosen if not row.fp8):
-            reasons = {role: reason for role, reason in row.reasons.items() if reason}
-            failing[_by_role(reasons, len(row.reasons))].append(row.module)
+            failing[row.why_not].append(row.module)
         problems = [f"{folded(modules)} is not in FP8: {reason}" for reason, modules in failing.items()]
         problems += [] if self._complete else ["the plan is incomplete"]
         return problems or ([] if chosen else ["it matches no linear"])

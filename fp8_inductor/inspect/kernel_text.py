@@ -1,7 +1,5 @@
 """Runs the fuse pass for a GPU that need not be there, and has each of our kernels write its source."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +9,9 @@ from torch import fx
 
 from fp8_inductor.inspect.diff.snapshot import CODE
 from fp8_inductor.inspect.diff.watch import Watcher
+from fp8_inductor.inspect.replica import boxed
 from fp8_inductor.kernels.cards.targets import TARGETS, Target
-from fp8_inductor.kernels.codegen.program import Extent, LaunchConfig, Layout
+from fp8_inductor.kernels.codegen.program import Extent, Layout
 from fp8_inductor.options import Options
 from fp8_inductor.passes.graph.nodes import extent, value
 from fp8_inductor.passes.lower.fuse import fuse
@@ -43,11 +42,10 @@ class _SourceRecorder:
             strides.insert(0, strides[0] * size)
         return _Buffer(tuple(shape), tuple(strides[: len(shape)]), True, dtype)
 
-    def launch(self, source: str, arguments: dict[str, Any], configs: Sequence[LaunchConfig]) -> None:
+    def launch(self, source: str, *_: Any, **__: Any) -> None:
         self.sources.append(source)
 
-    def launch_specialized(self, source: str, arguments: dict[str, Any]) -> None:
-        self.sources.append(source)
+    launch_specialized = launch
 
 
 def _layout(tensor: torch.Tensor) -> Layout:
@@ -71,9 +69,4 @@ def fuse_and_watch(
                 recorder = _SourceRecorder(card(value(node)[0].device))
                 node.target.kernel([_layout(value(source)) for source in node.args], recorder)
                 node.meta[CODE] = recorder.sources
-
-    def never_run(args: list[Any]) -> Any:
-        raise AssertionError("only the text of this graph's kernels was asked for")
-
-    never_run._boxed_call = True  # type: ignore[attr-defined]
-    return never_run
+    return boxed(module)  # which is never called

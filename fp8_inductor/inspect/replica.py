@@ -69,13 +69,20 @@ class Call:
             return torch.compile(self.model, backend=backend)(*self.args, **self.kwargs)
 
 
+def boxed(function: Callable[..., Any]) -> Callable[[list[Any]], Any]:
+    """As AOTAutograd calls a compiled graph: with one list of arguments, which the call takes over."""
+
+    def call(args: list[Any]) -> Any:
+        return function(*[args.pop(0) for _ in range(len(args))])
+
+    call._boxed_call = True  # type: ignore[attr-defined]
+    return call
+
+
 def shared(tensor: Tensor) -> Tensor:
     """Weights are large, and a forward does not write to them. It may write to anything else."""
-    return (
-        tensor.detach()
-        if isinstance(tensor, nn.Parameter) or tensor.itemsize == 1 < tensor.dim()
-        else tensor.detach().clone()
-    )
+    is_weight = isinstance(tensor, nn.Parameter) or tensor.itemsize == 1 < tensor.dim()
+    return tensor.detach() if is_weight else tensor.detach().clone()
 
 
 class _Copier(TorchFunctionMode):

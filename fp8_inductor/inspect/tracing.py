@@ -1,7 +1,5 @@
 """Plans a model's graphs as the backend would, on fake tensors, and compiles nothing."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import traceback
@@ -53,13 +51,7 @@ class Trace:
     notes: list[str] = field(default_factory=list)
     complete: bool = True
 
-    def compile(
-        self,
-        pipeline: Pipeline,
-        module: fx.GraphModule,
-        example_inputs: Sequence[Any],
-        inner_compile: Callable[..., Any] | None = None,
-    ) -> Any:
+    def compile(self, pipeline: Pipeline, module: fx.GraphModule, inputs: Sequence[Any], inner_compile: Any) -> Any:
         """Runs the backend's hooks, and then `inner_compile` in place of Inductor's code generation, if anything."""
         hooks, pipeline.driver.only_plans = pipeline.hooks("", self.inductor), True
         if inner_compile is None:
@@ -69,10 +61,9 @@ class Trace:
         compiled: Any = None
         at_once = functorch_config.patch(force_non_lazy_backward_lowering=True)
         with autograd_settings(observed=True), at_once, contextlib.suppress(_Planned):
-            compiled = compile_fx(module, example_inputs, inner_compile=inner_compile or _never, config_patches=hooks)
+            compiled = compile_fx(module, inputs, inner_compile=inner_compile or _never, config_patches=hooks)
         pipeline.driver.finish()
-        if pipeline.record.faults and self.options.strict:
-            raise RuntimeError(f"{pipeline.record.faults[0]} (This is an error because fp8.strict is set.)")
+        pipeline.record.check(self.options.strict)
         self._note_break(module)
         self.records.append(pipeline.record)
         return compiled

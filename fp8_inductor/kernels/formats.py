@@ -1,7 +1,5 @@
 """How an FP8 operand is held. Nothing works this out from a tensor's shape: it travels with the operand."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal

@@ -3,8 +3,6 @@
 Each runs its reference when called. In a GPU graph the lowering replaces them with kernels.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -3,8 +3,6 @@
 Throughout, real value = FP8 value x scale, and scales are fp32. Matrices may have one leading batch dimension.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

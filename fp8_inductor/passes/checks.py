@@ -1,7 +1,5 @@
 """What must hold after each conversion. A failure here rolls it back, where a kernel might have run on regardless."""
 
-from __future__ import annotations
-
 import torch
 from torch import fx
 

@@ -1,7 +1,5 @@
 """Runs conversions on a graph. It alone rolls a failed one back, records faults, and calls the observers."""
 
-from __future__ import annotations
-
 import contextlib
 import logging
 from collections.abc import Iterable, Sequence
@@ -69,12 +67,9 @@ class Driver:
             reason = f"the passes failed: {cause_of(error)}"
             self.record.faults.append(f"A graph's {conversion.subject} run without FP8, because {reason}")
         listed = {row.node for row in rows}
-        for node in waiting:  # one that nothing used has gone by now, and has no inputs
-            if (
-                node.name not in listed
-                and node.all_input_nodes
-                and (conversion.answers_for(node) or MATMUL in node.meta)
-            ):
+        for node in waiting:
+            is_used = bool(node.all_input_nodes)  # any other has been erased by now
+            if is_used and node.name not in listed and (conversion.answers_for(node) or MATMUL in node.meta):
                 node.meta[MATMUL] = node.name
                 rows.append(describe_left(node, reason))
         self.record.matmuls += rows

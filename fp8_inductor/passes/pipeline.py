@@ -1,7 +1,5 @@
 """The stages, as the three hooks that Inductor calls for one of Dynamo's graphs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -19,9 +19,8 @@ class OperandRecord:
     derivation: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        return f"{self.name} {self.scale_source}{' (guarded)' * self.guarded}" + (
-            f" <= {self.bound}" if self.bound else ""
-        )
+        bound = f" <= {self.bound}" if self.bound else ""
+        return f"{self.name} {self.scale_source}{' (guarded)' * self.guarded}{bound}"
 
 
 @dataclass
@@ -61,6 +60,10 @@ class GraphRecord:
     patterns: dict[str, bool] = field(default_factory=dict)  # each glob, and whether it matched
     notices: list[str] = field(default_factory=list)  # said once per process
     faults: list[str] = field(default_factory=list)  # fallbacks, which fp8.strict turns into errors
+
+    def check(self, strict: bool) -> None:
+        if self.faults and strict:
+            raise RuntimeError(f"{self.faults[0]} (This is an error because fp8.strict is set.)")
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> GraphRecord:

@@ -1,7 +1,5 @@
 """The report: what was converted, what was not, and why."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -66,17 +64,8 @@ class Report:
         table = [("graph", "module", "role", "M x N x K", "FP8", "scales, or why not")]
         for i, graph in enumerate(self._graphs, self._first):
             for row in graph.matmuls:
-                sizes = " x ".join(map(str, row.shape))
-                table.append(
-                    (
-                        str(i),
-                        row.module,
-                        row.role,
-                        sizes,
-                        "yes" if row.fp8 else "no",
-                        "; ".join(map(str, row.operands)) or row.reason,
-                    )
-                )
+                sizes, detail = " x ".join(map(str, row.shape)), "; ".join(map(str, row.operands)) or row.reason
+                table.append((str(i), row.module, row.role, sizes, "yes" if row.fp8 else "no", detail))
             table += [(str(i), row.module, "", "", "no", row.reason) for row in graph.other]
         return "\n".join([*(aligned(table) if len(table) > 1 else []), *self.closing()])
 
@@ -101,6 +90,5 @@ def reset() -> None:
 
 def report() -> Report:
     """What this process has compiled, since it began or since `torch.compiler.reset()`."""
-    return Report(
-        list(compiled.values()), list(_mishaps() - _mishaps_before_reset) if compiled else [_NOTHING_COMPILED]
-    )
+    notes = list(_mishaps() - _mishaps_before_reset) if compiled else [_NOTHING_COMPILED]
+    return Report(list(compiled.values()), notes)

@@ -1,7 +1,5 @@
 """A stored layer in a `state_dict`."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """A stored layer's `weight` is a temporary, so a write to it would be lost. It raises instead."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Which of a model's linears are stored, judged by names and shapes."""
 
-from __future__ import annotations
-
 from collections import Counter
 from itertools import pairwise
 from typing import Any
@@ -18,9 +16,7 @@ _HALF = (torch.bfloat16, torch.float16)
 
 def _sizes(layer: Any) -> tuple[int, int]:
     """Output and input features."""
-    if is_conv1d(layer):
-        return layer.nf, layer.nx
-    return layer.out_features, layer.in_features
+    return (layer.nf, layer.nx) if is_conv1d(layer) else (layer.out_features, layer.in_features)
 
 
 def _identity(tensor: Tensor) -> tuple[object, int]:

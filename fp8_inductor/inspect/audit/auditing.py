@@ -1,7 +1,5 @@
 """`audit`: runs real data through the plan, op by op, and measures what FP8 does to it."""
 
-from __future__ import annotations
-
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +13,7 @@ from fp8_inductor.inspect.audit.nonfinite import Origin, Tracker
 from fp8_inductor.inspect.audit.probes import CASTS, PROBE, CastSite, MatmulSite, Prober
 from fp8_inductor.inspect.audit.statistics import MatmulTally, OperandTally
 from fp8_inductor.inspect.diff.snapshot import op_name
-from fp8_inductor.inspect.replica import Call, shared, unnoticed
+from fp8_inductor.inspect.replica import Call, boxed, shared, unnoticed
 from fp8_inductor.inspect.tracing import Trace
 from fp8_inductor.internals import tree_leaves
 from fp8_inductor.options import parse
@@ -25,7 +23,6 @@ from fp8_inductor.passes.graph.nodes import aten
 from fp8_inductor.passes.graph.source import module_name, source_line
 from fp8_inductor.passes.pipeline import Pipeline
 from fp8_inductor.reporting.records import MatmulRecord
-from fp8_inductor.reporting.report import Report
 
 _NO_LOSS = "The model gave no loss and there is no loss_fn, so backward started from random gradients."
 
@@ -47,10 +44,12 @@ class _Auditor:
 
     def __call__(self, module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         inputs, prober = describe_inputs(module), Prober()
-        pipeline, interpret = (
-            Pipeline(self.seen.options, inputs, [prober]),
-            functools.partial(self._interpret, inputs, prober),
-        )
+
+        def interpret(half: fx.GraphModule, _: Any, is_backward: bool = False, **__: Any) -> Any:
+            phase = "backward" if is_backward else "forward"
+            return boxed(lambda *args: _Run(half, self, inputs, prober, phase).run(*args))
+
+        pipeline = Pipeline(self.seen.options, inputs, [prober])
         compiled = self.seen.compile(pipeline, module, example_inputs, interpret)
         rows = {row.node: row for row in pipeline.record.matmuls}
         self.records |= {site: rows[site.node] for site in prober.sites}
@@ -73,28 +72,9 @@ class _Auditor:
                 return full.removesuffix(tail)
         return module
 
-    def _interpret(
-        self,
-        inputs: Sequence[Input],
-        prober: Prober,
-        module: fx.GraphModule,
-        _: Any,
-        is_backward: bool = False,
-        **__: Any,
-    ) -> Any:
-        def boxed(args: list[Any]) -> Any:
-            held = list(args)
-            args.clear()
-            return _Run(module, self, inputs, prober, "backward" if is_backward else "forward").run(*held)
-
-        boxed._boxed_call = True  # type: ignore[attr-defined]
-        return boxed
-
 
 class _Run(fx.Interpreter):
-    def __init__(
-        self, module: fx.GraphModule, auditor: _Auditor, inputs: Sequence[Input], prober: Prober, phase: str
-    ) -> None:
+    def __init__(self, module: fx.GraphModule, auditor: _Auditor, inputs: Sequence[Input], prober: Prober, phase: str):
         super().__init__(module)
         self.extra_traceback = False
         self._auditor, self._prober, self._phase = auditor, prober, phase
@@ -209,5 +189,4 @@ def _findings(auditor: _Auditor) -> Audit:
         operands.append(named(module, site.matmul) | scale | tally.figures())
     matmuls = [named(*key) | tally.figures() for key, tally in auditor.matmuls.items()]
     patterns = {module: auditor.records[site].module for module, site in auditor.matmuls}
-    notes = Report(auditor.seen.records, auditor.seen.notes).closing()
-    return Audit(operands, matmuls, auditor.tracker.first, patterns, auditor.seen.options.skip, notes)
+    return Audit(operands, matmuls, auditor.tracker.first, patterns, auditor.seen)

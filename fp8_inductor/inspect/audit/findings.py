@@ -1,7 +1,5 @@
 """An audit's results: ranked, with the options that would leave the worst layers out."""
 
-from __future__ import annotations
-
 import glob
 import json
 import shlex
@@ -10,9 +8,11 @@ from dataclasses import asdict
 from typing import Any
 
 from fp8_inductor.inspect.audit.nonfinite import Origin
-from fp8_inductor.reporting.report import aligned
+from fp8_inductor.inspect.tracing import Trace
+from fp8_inductor.reporting.report import Report, aligned
 
 Row = dict[str, Any]
+Rows = Sequence[Row]
 Table = list[tuple[str, ...]]
 
 # e4m3 alone puts under 3% of noise on an operand and about 4% on a product.
@@ -29,7 +29,7 @@ def _badness(row: Row) -> float:
     return 0.0 if row["snr_mean_db"] is None else float(10 ** (-row["snr_mean_db"] / 20))
 
 
-def _uneven(matmuls: Sequence[Row]) -> list[str]:
+def _uneven(matmuls: Rows) -> list[str]:
     """A note on weight gradients that are close as a whole, and far off in some channels."""
     rows = [row for row in matmuls if (row["channel_error"] or 0) > _OFFENDING_CHANNEL_ERROR]
     names = ", ".join([row["module"] for row in rows if row["channel_error"] > 2 * row["error"]][:_MOST_OFFENDERS])
@@ -63,15 +63,10 @@ class Audit:
     """
 
     def __init__(
-        self,
-        operands: Sequence[Row],
-        matmuls: Sequence[Row],
-        non_finite: Origin | None,
-        patterns: Mapping[str, str],
-        skipped: Sequence[str],
-        notes: Sequence[str],
+        self, operands: Rows, matmuls: Rows, non_finite: Origin | None, patterns: Mapping[str, str], seen: Trace
     ) -> None:
         """`patterns` has, for each layer, the name by which its graph knows it."""
+        notes = Report(seen.records, seen.notes).closing()
         self._non_finite, self._notes = non_finite, [*notes, *_uneven(sorted(matmuls, key=_badness, reverse=True))]
         culprit = non_finite.module if non_finite else None
 
@@ -84,7 +79,7 @@ class Audit:
         offending = (row["module"] for row in rows if row["module"] == culprit or _badness(row) > _OFFENDING_ERROR)
         self._offenders = list(dict.fromkeys(offending))
         chosen = self._offenders[:_MOST_OFFENDERS] or [row["module"] for row in rows[:1]]
-        skip = list(dict.fromkeys([*skipped, *(glob.escape(patterns[module]) for module in chosen)]))
+        skip = list(dict.fromkeys([*seen.options.skip, *(glob.escape(patterns[module]) for module in chosen)]))
         self.options: dict[str, Any] = {"fp8.skip": skip} if chosen else {}
 
     def to_dict(self) -> dict[str, Any]:

@@ -4,8 +4,6 @@ Masks hold infinities on purpose, and a safe softmax makes NaNs only to drop the
 place where its values began, and that place counts once they reach a matmul's result or the model's.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -59,8 +57,7 @@ class Tracker:
             return
         sources = [self._taints[source] for source in node.all_input_nodes if source in self._taints]
         if node.op == "output":
-            self._escaped += sources
-            self._taints = {}
+            self._escaped, self._taints = self._escaped + sources, {}
             return
         if "empty" in str(node.target) or not (kind := non_finite(result)):
             return

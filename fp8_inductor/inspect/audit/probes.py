@@ -49,10 +49,9 @@ class MatmulSite:
         wide = [tensor.float() if tensor.is_floating_point() else tensor for tensor in tensors]
         args, kwargs = fx.map_arg(self.arguments, dict(zip(self.operands, wide, strict=True)).__getitem__)  # type: ignore[type-var]
         product: torch.Tensor = self.op(*args, **kwargs)
-        # A grouped matmul does not write the rows after its last group.
-        return (
-            product[: int(kwargs["offs"][-1] if "offs" in kwargs else args[2][-1])] if self.op is GROUPED else product
-        )
+        if self.op is GROUPED:  # which does not write the rows after its last group
+            return product[: int((kwargs["offs"] if "offs" in kwargs else args[2])[-1])]
+        return product
 
 
 @dataclass(frozen=True)

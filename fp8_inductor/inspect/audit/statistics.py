@@ -1,7 +1,5 @@
 """What rounding to FP8 did to an operand or a product, summed over every time that it ran."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass, field
 

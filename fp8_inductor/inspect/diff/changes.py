@@ -1,7 +1,5 @@
 """The differences between two snapshots, by module, with repeated layers folded into one."""
 
-from __future__ import annotations
-
 import itertools
 import linecache
 from collections import defaultdict
@@ -17,6 +15,7 @@ from fp8_inductor.reporting.records import GraphRecord, MatmulRecord
 
 PASSES = (*(conversion.name for conversion in CONVERSIONS), "fuse")
 _LATE_OPS = {"grouped": ("grouped_mm",), "batched": ("bmm", "baddbmm")}  # listed even where they are left alone
+_FP8_MATMULS = ("scaled_mm", "grouped_scaled_mm", "fp8_mm")
 _PHASES = ("forward", "backward")
 
 
@@ -75,10 +74,8 @@ def _relative(label: Label, module: str) -> str:
     if label.module == module:
         return label.name
     theirs = label.module.split(".") if label.module else ["top"]
-    shared = len(
-        list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(theirs, module.split("."), strict=False)))
-    )
-    start = min(shared, len(theirs) - 1)
+    alike = [a == b for a, b in zip(theirs, module.split("."), strict=False)]
+    start = min([*alike, False].index(False), len(theirs) - 1)
     return ".".join([*theirs[start - 1 if start and theirs[start].isdecimal() else start :], label.name])
 
 
@@ -94,11 +91,7 @@ class _Side:
 
     def _remark(self, step: Step) -> str:
         row = self._matmuls.get(step.matmul)
-        kernel = (
-            row.kernel
-            if row and step.op in ("scaled_mm", "grouped_scaled_mm", "fp8_mm") and row.kernel != "emulated"
-            else None
-        )
+        kernel = row.kernel if row and step.op in _FP8_MATMULS and row.kernel != "emulated" else None
         swizzle = f"swizzle {row.swizzle}" if row and kernel and row.swizzle else None
         return ", ".join(filter(None, (kernel, swizzle, step.tag)))
 
@@ -149,11 +142,8 @@ def _paired(before: dict[str, Step], after: dict[str, Step]) -> Iterator[tuple[S
 def _rule(row: Row, stage: str) -> str:
     if stage == "fuse":
         return "fuse"
-    return (
-        (row.after and row.after.rule)
-        or (row.before and row.before.rule)
-        or ("choose what backward keeps" if row.after else "")
-    )
+    rules = (line.rule for line in (row.after, row.before) if line and line.rule)
+    return next(rules, "choose what backward keeps" if row.after else "")
 
 
 def _hunk(phase: str, rows: list[Row], stage: str) -> Hunk:
@@ -179,9 +169,7 @@ def _compare(graph: int, stage: str, old: _Side, new: _Side, modules: Sequence[s
         left_alone = new.left_alone(module)
         likeness = (without_numbers(module), patterns, tuple(left_alone)) if fold else module
         if likeness not in changes:
-            rows = {
-                phase: [Row(old.line(a), new.line(b), differ) for a, b, differ in pairs[phase]] for phase in _PHASES
-            }
+            rows = {at: [Row(old.line(a), new.line(b), differ) for a, b, differ in pairs[at]] for at in _PHASES}
             hunks = [_hunk(phase, rows[phase], stage) for phase in _PHASES if rows[phase]]
             changes[likeness] = Change(graph, stage, [], hunks, left_alone)
         changes[likeness].modules.append(module)

@@ -1,7 +1,5 @@
 """One name for the same module of many layers."""
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable

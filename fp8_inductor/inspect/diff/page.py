@@ -1,7 +1,5 @@
 """A diff as one HTML page that needs no other file and no network."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """A graph as plain data, under names that stay the same from pass to pass, layer to layer and run to run."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,6 +9,7 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from fp8_inductor.kernels.codegen.functions import name_of
 from fp8_inductor.passes.graph.builder import MATMUL, RULE
 from fp8_inductor.passes.graph.inputs import Input
 from fp8_inductor.passes.graph.nodes import is_backward, value
@@ -50,7 +49,7 @@ def op_name(node: fx.Node) -> str:
     if node.op != "call_function":
         return {"placeholder": "input", "get_attr": "constant"}.get(node.op, node.op)
     if node.meta.get(CODE):
-        return str(node.meta[CODE][0]).removeprefix("def ").partition("(")[0]
+        return name_of(node.meta[CODE][0])
     name = getattr(getattr(node.target, "overloadpacket", node.target), "__name__", str(node.target))
     return name.strip("_").replace("convert_element_type", "convert")
 
@@ -114,9 +113,8 @@ class Snapshotter:
 
     def _label(self, node: fx.Node, inputs: Mapping[fx.Node, Input]) -> Label:
         if node in inputs:
-            module, _, stem = (
-                inputs[node].name.rpartition(".") if inputs[node].static else ("", "", inputs[node].name or "input")
-            )
+            name = inputs[node].name
+            module, _, stem = name.rpartition(".") if inputs[node].static else ("", "", name or "input")
         elif node.op == "placeholder":
             module, stem = "", "grad_output" if node.name.startswith("tangent") else "input"
         else:

@@ -1,7 +1,5 @@
 """A diff as lines of text. Each comes with its kind, by which a terminal can colour it."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 

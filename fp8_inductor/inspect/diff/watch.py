@@ -1,7 +1,5 @@
 """An observer of the pipeline that takes a snapshot before and after each pass."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager

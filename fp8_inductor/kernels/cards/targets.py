@@ -1,8 +1,6 @@
 """The GPUs that a plan can be made for, and the rates that the cost rule needs."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -46,9 +44,7 @@ def detect(device: torch.device) -> Target:
     named = [target for name, target in TARGETS.items() if name in card.name.lower()]
     like = named[0] if named else TARGETS[{9: "h100", 10: "b200"}.get(card.major, "l40s")]
     shared = getattr(card, "shared_memory_per_block_optin", like.shared_memory)  # ROCm's cards do not say
-    return replace(
-        like, name=card.name, capability=capability, multiprocessors=card.multi_processor_count, shared_memory=shared
-    )
+    return Target(card.name, capability, card.multi_processor_count, like.bf16_flops, like.bandwidth, shared)
 
 
 def card_of(device: torch.device) -> Target | None:

@@ -1,7 +1,5 @@
 """Which matmul kernel runs a shape: from a table of measurements, or by rule where none is near."""
 
-from __future__ import annotations
-
 import functools
 import json
 import math

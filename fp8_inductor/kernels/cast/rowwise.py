@@ -5,8 +5,6 @@ affine terms, build up in registers on the way. Triton's blocks are powers of 2,
 seven chunks. A row too wide for registers is read once per reduction instead.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Kernels that work tile by tile, for casts whose scale is known already. They can store either layout."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

@@ -76,13 +76,10 @@ def column_parts(tile: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
     if PARTS == 1:
         parts = (tile,)
     elif PARTS == 2:
-        left, right = halves(tile)
-        parts = (left, right)
+        parts = halves(tile)
     else:
         left, right = halves(tile)
-        first, second = halves(left)
-        third, fourth = halves(right)
-        parts = (first, second, third, fourth)
+        parts = halves(left) + halves(right)
     return parts
 
 

@@ -1,7 +1,5 @@
 """The Triton for each pointwise op that a kernel can take in. All but ours are named as in ATen."""
 
-from __future__ import annotations
-
 import torch
 
 from fp8_inductor.kernels import reference
@@ -75,9 +73,8 @@ FORMULAS = {
 def scale_for(bound: str, dtype: torch.dtype, pow2: bool) -> str:
     """`reference.scale_for` in Triton."""
     if pow2:
-        exponent = (
-            f"(({bound}.to(tl.int32, bitcast=True) + {reference.CARRY_ABOVE_LARGEST}) & {reference.EXPONENT_MASK})"
-        )
+        carried = f"({bound}.to(tl.int32, bitcast=True) + {reference.CARRY_ABOVE_LARGEST})"
+        exponent = f"({carried} & {reference.EXPONENT_MASK})"
         bits = f"tl.maximum({exponent} - {reference.LARGEST_EXPONENT[dtype] << 23}, {1 << 23})"
         scale = f"{bits}.to(tl.float32, bitcast=True)"
     else:

@@ -1,7 +1,5 @@
 """Builds a program's arithmetic, in cheaper or more exact forms than ATen's decompositions have."""
 
-from __future__ import annotations
-
 from fp8_inductor.kernels.codegen.program import Value, apply, constant
 
 

@@ -3,8 +3,6 @@
 The kernel around them defines `row` [R, 1], `column` [1, C], and the masks `row_ok` and `column_ok`.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -185,9 +183,8 @@ class Writer(Signature):
         value = output.value
         if output.dtype in FP8:
             return self.name(value)
-        return self._narrowed(
-            value.args[0] if value.op == "round" and value.dtype == output.dtype else value, output.dtype
-        )
+        is_rounded = value.op == "round" and value.dtype == output.dtype
+        return self._narrowed(value.args[0] if is_rounded else value, output.dtype)
 
     def _narrowed(self, value: Value, dtype: torch.dtype) -> str:
         if dtype == torch.bfloat16 and value.is_full and value.dtype.is_floating_point:

@@ -1,7 +1,5 @@
 """Launches generated kernels directly, outside Inductor, and times them."""
 
-from __future__ import annotations
-
 import functools
 import statistics
 from collections.abc import Callable, Hashable, Mapping, Sequence

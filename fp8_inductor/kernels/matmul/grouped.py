@@ -1,7 +1,5 @@
 """`reference.grouped_scaled_mm` on a GPU, as a call of torch's kernel for Hopper."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """The scaled matmul in Inductor: our persistent TMA template, and `torch._scaled_mm` as the other choice."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

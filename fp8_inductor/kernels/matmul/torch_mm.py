@@ -5,8 +5,6 @@ compiled code is cached across both, so only calls that both take are made. CUTL
 is e4m3, it cannot write fp32, and without a bias it writes bf16's bits whatever the result's dtype.
 """
 
-from __future__ import annotations
-
 import functools
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -65,9 +63,8 @@ class TorchCalls:
         if not _is_rowwise(mm):
             return mm
         if mm.bias is None and mm.dtype == torch.float16:
-            mm = mm._replace(
-                bias=self.apply(aten.full, [mm.b.shape[-2]], 0.0, dtype=mm.dtype, device=self.device(mm.b))
-            )
+            zeros = self.apply(aten.full, [mm.b.shape[-2]], 0.0, dtype=mm.dtype, device=self.device(mm.b))
+            mm = mm._replace(bias=zeros)
         down, across = (self.apply(aten.expand, s, list(scale_shape(x.shape, "row"))) for x, s in (mm[:2], mm[2:4]))
         return mm._replace(a_scale=down, b_scale=across, a_block="row", b_block="row")
 

@@ -1,7 +1,5 @@
 """A finished bound, and the nodes that compute it."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable

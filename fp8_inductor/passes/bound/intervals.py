@@ -1,7 +1,5 @@
 """Constant intervals: what is known of a tensor's values with no measurement at all."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Range rules for matmuls and for whole layers, whose primitives taken one by one would prove little or nothing."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -40,12 +38,8 @@ def norm_backward(scope: Scope, found: NormBackward) -> Fact | None:
     fact = replace(fact, expr=fact.expr**-deviation.power)
     if op(grad) == "mul":
         dy, gamma = sorted(map(uncast, grad.args), key=lambda factor: factor in survey.weights)
-        if (
-            gamma in survey.weights
-            and is_float(dy)
-            and size_exprs(dy) == size_exprs(grad)
-            and (scale := scope.whole(gamma))
-        ):
+        is_affine = gamma in survey.weights and is_float(dy) and size_exprs(dy) == size_exprs(grad)
+        if is_affine and (scale := scope.whole(gamma)):
             fact, grad = fact * scale, dy
     fact *= scope.rounded(survey.rows(grad, "row_norm", "grad")).widened(margins.FP8_ROW_NORM)
     fact = fact.widened(margins.OFF_CENTRE_BACKWARD if deviation.centered else 1)

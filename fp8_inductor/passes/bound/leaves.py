@@ -1,7 +1,5 @@
 """The run-time quantities that bounds are made of."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 

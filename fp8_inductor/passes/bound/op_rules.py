@@ -1,7 +1,5 @@
 """A range rule for each primitive op. Its docstring is its inequality, and None means unbounded."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -77,11 +75,8 @@ def selection(scope: Scope) -> Fact | None:
     if op(node) == "expand":
         return scope.operand(source)
     is_cut = op(node) in ("slice", "split", "split_with_sizes")
-    return (
-        scope.aligned(source)
-        if is_cut and size_exprs(source)[:-1] == size_exprs(scope.node)[:-1]
-        else scope.whole(source)
-    )
+    keeps_rows = is_cut and size_exprs(source)[:-1] == size_exprs(scope.node)[:-1]
+    return scope.aligned(source) if keeps_rows else scope.whole(source)
 
 
 @rule("cat", "constant_pad_nd")

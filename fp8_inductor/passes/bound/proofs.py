@@ -1,7 +1,5 @@
 """All that the planner and the rewrite know of proofs: find one, describe it, and turn it into a scale."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 

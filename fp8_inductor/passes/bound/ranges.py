@@ -1,7 +1,5 @@
 """The driver: applies the rules on demand, and remembers what they found."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import sympy

@@ -1,7 +1,5 @@
 """What a rule can ask while it bounds one node."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Mapping

@@ -73,28 +73,18 @@ class Fact:
 
     def __or__(self, other: Fact) -> Fact:
         """A bound on a value that comes from one tensor or the other."""
-        options = {
-            option for expr in (self.expr, other.expr) for option in (expr.args if expr.func is Larger else [expr])
-        }
+        options = {each for expr in (self.expr, other.expr) for each in (expr.args if expr.func is Larger else [expr])}
         number = max((option for option in options if option.is_number), default=0)
         kept = sorted((option for option in options if not option.is_number or option == number != 0), key=_show)
         return self._either(other, Larger(*kept) if len(kept) > 1 else sympy.Add(*kept))
 
     def __mul__(self, other: Fact) -> Fact:
-        return replace(
-            self._either(other, self.expr * other.expr),
-            margin=self.margin * other.margin,
-            cauchy_schwarz=self.cauchy_schwarz + other.cauchy_schwarz,
-        )
+        margin, estimates = self.margin * other.margin, self.cauchy_schwarz + other.cauchy_schwarz
+        return replace(self._either(other, self.expr * other.expr), margin=margin, cauchy_schwarz=estimates)
 
     def _either(self, other: Fact, expr: sympy.Expr) -> Fact:
-        return Fact(
-            expr,
-            max(self.margin, other.margin),
-            tuple(dict.fromkeys(self.steps + other.steps)),
-            max(self.cauchy_schwarz, other.cauchy_schwarz),
-            self.cost + other.cost,
-        )
+        steps, estimates = dict.fromkeys(self.steps + other.steps), max(self.cauchy_schwarz, other.cauchy_schwarz)
+        return Fact(expr, max(self.margin, other.margin), tuple(steps), estimates, self.cost + other.cost)
 
     def widened(self, margin: float) -> Fact:
         return replace(self, margin=self.margin * margin)

@@ -1,7 +1,5 @@
 """Adds nodes to an ATen graph, each with the fake value and the provenance that later stages need."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

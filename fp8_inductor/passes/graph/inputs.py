@@ -1,7 +1,5 @@
 """Which of a graph's inputs are parameters, and what the user calls them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -59,10 +57,8 @@ def find_weights(graph: fx.Graph, inputs: dict[fx.Node, Input]) -> dict[fx.Node,
         if all(source in weights or source in constants for source in sources):
             found = [weights[source] for source in sources if source in weights]
             if found:
-                trainable, buffer = any(each.trainable for each in found), any(each.buffer for each in found)
-                weights[node] = replace(
-                    found[0], trainable=trainable, buffer=buffer and node.target is not ops.dequantize
-                )
+                buffer = any(each.buffer for each in found) and node.target is not ops.dequantize
+                weights[node] = replace(found[0], trainable=any(each.trainable for each in found), buffer=buffer)
             else:
                 constants.add(node)
     return weights

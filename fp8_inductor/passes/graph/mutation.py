@@ -1,7 +1,5 @@
 """Inputs that forward changes in place. Backward would see their new values, so it must compute nothing from them."""
 
-from __future__ import annotations
-
 from torch import fx
 
 from fp8_inductor.passes.graph.nodes import first_input, is_view

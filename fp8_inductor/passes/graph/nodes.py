@@ -1,7 +1,5 @@
 """Questions about single nodes and their shapes. None of them adds a guard."""
 
-from __future__ import annotations
-
 import operator
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
@@ -24,11 +22,9 @@ _ASSUMED_SIZE = 1024
 COPY_OPS = frozenset({"alias", "clone", "detach", "lift_fresh_copy", "wait_tensor"})
 RESHAPE_OPS = frozenset({"view", "_unsafe_view", "reshape", "squeeze", "unsqueeze"})
 SPLIT_OPS = frozenset({"split", "split_with_sizes", "unbind"})
-_GATHER_OPS = {"index", "_unsafe_index", "index_select", "gather"}
+_GATHER_OPS = {"index", "_unsafe_index", "index_select", "gather", "flip", "rev"}
 # Every element of the result is an element of the first argument.
-SELECTION_OPS = (
-    RESHAPE_OPS | SPLIT_OPS | _GATHER_OPS | {"permute", "expand", "slice", "select", "repeat", "flip", "rev"}
-)
+SELECTION_OPS = RESHAPE_OPS | SPLIT_OPS | _GATHER_OPS | {"permute", "expand", "slice", "select", "repeat"}
 _NAMESPACES = ("aten", "prims", "_c10d_functional")
 
 Shape = tuple[sympy.Expr, ...]

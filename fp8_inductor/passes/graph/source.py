@@ -1,7 +1,5 @@
 """Where in the user's model a node comes from."""
 
-from __future__ import annotations
-
 import os
 import re
 from pathlib import Path

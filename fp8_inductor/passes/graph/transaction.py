@@ -1,7 +1,5 @@
 """Edits of a graph that happen whole or not at all."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections.abc import Iterator

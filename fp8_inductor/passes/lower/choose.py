@@ -1,7 +1,5 @@
 """Gives each FP8 matmul its kernel, once. The report prints that choice, and `fuse` carries it out."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -88,9 +86,8 @@ def choose_kernels(
     pending = [node for node in graph.nodes if node.target is ops.scaled_mm and KERNEL not in node.meta]
     for device in {value(node).device for node in pending}:
         if target := target_of(device):
-            for nodes, choice in _choices(
-                graph, [n for n in pending if value(n).device == device], target, picker, joint
-            ):
+            matmuls = [node for node in pending if value(node).device == device]
+            for nodes, choice in _choices(graph, matmuls, target, picker, joint):
                 for node in nodes:
                     node.meta[KERNEL] = choice
     for node in graph.find_nodes(op="call_function", target=ops.grouped_scaled_mm):

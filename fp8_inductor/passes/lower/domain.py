@@ -149,12 +149,9 @@ class Domain:
         if node.target is not aten.cat.default or not self.is_full(node):
             return False
         pieces = node.all_input_nodes
-        plain = all(
-            value(p).dtype == value(node).dtype and isinstance(shape(p)[-1], int) and shape(p)[-1] > 1 for p in pieces
-        )
-        if is_stacking(node):
-            plain = plain and all(
-                isinstance(shape(p)[0], int) and shape(p)[0] and value(p).is_contiguous() for p in pieces
-            )
+        plain = all(value(p).dtype == value(node).dtype and isinstance(shape(p)[-1], int) for p in pieces)
+        plain = plain and all(shape(p)[-1] > 1 for p in pieces)
+        if plain and is_stacking(node):
+            plain = all(isinstance(shape(p)[0], int) and shape(p)[0] and value(p).is_contiguous() for p in pieces)
         beside = len(node.args) > 1 and node.args[1] in (-1, len(shape(node)) - 1)
         return plain and len(pieces) <= 4 and (beside or is_stacking(node))

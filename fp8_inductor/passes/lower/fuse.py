@@ -8,8 +8,6 @@
 What no kernel of ours takes is spelt out as its reference, for Inductor to fuse as it can.
 """
 
-from __future__ import annotations
-
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence

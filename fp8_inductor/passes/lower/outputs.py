@@ -3,8 +3,6 @@
 A value that is also used outside is written, unless computing it again out there moves fewer bytes.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 from torch import fx
@@ -62,10 +60,8 @@ class _Recomputation:
     def _moves_more_bytes(self, node: fx.Node) -> bool:
         """Than one write and one read. A matmul's result would itself have to be written first."""
         reads, written = self._reads[node], 2 * value(node).dtype.itemsize
-        again = sum(
-            value(read).dtype.itemsize * (2 if read in self._members and read.target is ops.scaled_mm else 1)
-            for read in reads
-        )
+        unwritten = {read for read in reads if read in self._members and read.target is ops.scaled_mm}
+        again = sum(value(read).dtype.itemsize * (2 if read in unwritten else 1) for read in reads)
         # In a tie, the graph's inputs stay in memory anyway.
         return bool(again > written or (again == written and any(read.op != "placeholder" for read in reads)))
 

@@ -1,7 +1,5 @@
 """Spells our ops out in ATen, for Inductor to compile as it can. This needs nothing of its lowering interface."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -4,8 +4,6 @@ A region starts as the cast, its root, with that root's producers. It then takes
 casts, transposes and column sums. It takes in only what it can show to be right. Nothing here changes the graph.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -216,9 +214,7 @@ class RegionFinder:
             found += [user for user in users if self._is_consumer(region, user)]
             front = [user for user in users if domain.is_full(user) and domain.is_elementwise(user)]
         # Deferred casts come last, when all that the others read is at hand.
-        return sorted(
-            found, key=lambda node: (region.kind == "rows" and self.is_better_deferred(node), self._rank[node])
-        )
+        return sorted(found, key=lambda n: (region.kind == "rows" and self.is_better_deferred(n), self._rank[n]))
 
     def _with(self, region: Region, node: fx.Node, most_loads: float = math.inf) -> Region:
         grown = region if node in region.members else self._extended(region, node, set(), most_loads)

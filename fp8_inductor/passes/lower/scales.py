@@ -6,8 +6,6 @@
 A matmul's tile holds no whole row. Under a guard it casts with the proven scale, and the measurement is finished later.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 from torch import fx

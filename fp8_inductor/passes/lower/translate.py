@@ -4,8 +4,6 @@ As in Inductor, half-precision intermediates stay in fp32, unless `emulate_preci
 stored is rounded first, so that the kernel goes on with just what a later reader will see.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -163,9 +161,8 @@ class _Translation:
         else:
             kind = "column_sum" if self.domain.is_column_sum(node) or span is None else _KINDS[span]
         assert value(node).dtype not in FP8 or self.values[node].dtype in FP8, f"{node} is no cast"
-        return Output(
-            self.values[node], kind, tuple(map(extent, shape(node))), value(result_of(node, self.domain)).dtype
-        )
+        dtype = value(result_of(node, self.domain)).dtype
+        return Output(self.values[node], kind, tuple(map(extent, shape(node))), dtype)
 
 
 def translate(region: Region) -> tuple[Program, list[fx.Node]]:

@@ -1,7 +1,5 @@
 """Matches activations and their derivatives, alone or times other tensors."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

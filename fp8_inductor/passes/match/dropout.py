@@ -1,7 +1,5 @@
 """Matches dropout and masking, which zero or rescale a tensor."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Finds grouped matmuls in which each expert's weight meets its own run of the sorted tokens."""
 
-from __future__ import annotations
-
 from torch import fx
 
 from fp8_inductor.passes.graph.inputs import Input

@@ -4,8 +4,6 @@ Our kernels' last bits are not Inductor's. If each computed `x` for one side, no
 would be 0 / 0. So Inductor computes both sides, from one `x`, which backward keeps.
 """
 
-from __future__ import annotations
-
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 

@@ -132,6 +132,10 @@ def operands(node: fx.Node) -> tuple[Matrix, Matrix]:
     return _matrix(left), _matrix(right).T
 
 
+def _is_alike(a: tuple[Size, ...], b: tuple[Size, ...]) -> bool:
+    return same(a[0], b[0]) and same(math.prod(a[1:]), math.prod(b[1:]))
+
+
 def _stored_dims(node: fx.Node) -> list[int] | None:
     """The dims that hold a stored weight's rows and columns, if `node` is that weight with every element in place."""
     if node.target is ops.dequantize:
@@ -147,12 +151,7 @@ def _stored_dims(node: fx.Node) -> list[int] | None:
     if node.target is aten.expand.default:
         return [dim + len(after) - len(before) for dim in dims]
     # A reshape keeps a dim whole if it has one of the same length, with as many elements inside it.
-    places = [
-        place
-        for dim in dims
-        for place in range(len(after))
-        if same(after[place], before[dim]) and same(math.prod(after[place + 1 :]), math.prod(before[dim + 1 :]))
-    ]
+    places = [place for dim in dims for place in range(len(after)) if _is_alike(after[place:], before[dim:])]
     return places if len(places) == 2 else None
 
 

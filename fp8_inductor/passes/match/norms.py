@@ -1,7 +1,5 @@
 """Matches LayerNorm and RMSNorm, forward and backward, on primitives."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -102,11 +100,8 @@ def _split_vector(node: fx.Node, name: str) -> tuple[fx.Node, fx.Node | None]:
     if op(node) == name and argument(node, 2, "alpha", 1) == 1:
         left, right = argument(node, 0), argument(node, 1)
         for rest, vector in ((left, right), (right, left)):
-            if (
-                is_float(rest)
-                and is_float(vector)
-                and size_exprs(rest) == size_exprs(node) != size_exprs(vector) == size_exprs(node)[-1:]
-            ):
+            are_floats = is_float(rest) and is_float(vector)
+            if are_floats and size_exprs(rest) == size_exprs(node) != size_exprs(vector) == size_exprs(node)[-1:]:
                 return _unwrap(rest), uncast(vector)
     return node, None
 

@@ -64,11 +64,9 @@ class Polynomial:
         return hash(frozenset(self.terms))
 
     def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, Polynomial)
-            and self.terms.keys() == other.terms.keys()
-            and all(math.isclose(weight, other.terms[term], rel_tol=2e-4) for term, weight in self.terms.items())
-        )
+        if not isinstance(other, Polynomial) or self.terms.keys() != other.terms.keys():
+            return False
+        return all(math.isclose(weight, other.terms[term], rel_tol=2e-4) for term, weight in self.terms.items())
 
     def __add__(self, other: Polynomial | float) -> Polynomial:
         terms = dict(self.terms)

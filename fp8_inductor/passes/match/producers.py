@@ -1,7 +1,5 @@
 """Names what produces a matmul's operand, with the matchers that the range rules use."""
 
-from __future__ import annotations
-
 from torch import fx
 
 from fp8_inductor.passes.graph.nodes import (
@@ -48,12 +46,8 @@ def producer(node: fx.Node) -> str:
 
 def _behind(node: fx.Node) -> fx.Node | None:
     name = op(node)
-    if (
-        name in COPY_OPS
-        or name in SELECTION_OPS
-        or is_rounding(node)
-        or (name == "getitem" and op(node.args[0]) in SPLIT_OPS)
-    ):
+    is_piece = name == "getitem" and op(node.args[0]) in SPLIT_OPS
+    if name in COPY_OPS or name in SELECTION_OPS or is_rounding(node) or is_piece:
         return argument(node, 0)
     if dropped := undrop(node):
         return dropped[0]

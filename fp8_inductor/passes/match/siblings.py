@@ -7,8 +7,6 @@ Only neighbours are joined: a far-off sibling would keep its result, or the othe
 Nothing here changes the graph.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 
@@ -84,9 +82,8 @@ def _is_sum(node: fx.Node) -> bool:
     if node.target is not aten.add.Tensor or node.kwargs or len(node.all_input_nodes) != 2:
         return False
     like = value(node).dtype, size_exprs(node), True
-    return all(
-        is_tensor(t) and (value(t).dtype, size_exprs(t), value(t).is_contiguous()) == like for t in node.all_input_nodes
-    )
+    terms = node.all_input_nodes
+    return all(is_tensor(t) and (value(t).dtype, size_exprs(t), value(t).is_contiguous()) == like for t in terms)
 
 
 def _only_user(node: fx.Node) -> fx.Node | None:

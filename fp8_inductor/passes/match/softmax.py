@@ -1,7 +1,5 @@
 """Matches softmax, its backward, and attention in fused and written-out form."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from torch import fx
@@ -59,13 +57,8 @@ def match_softmax(node: fx.Node) -> Softmax | None:
         return None
     dims, z = reduced_dims(total), uncast(powers.args[0])
     top = uncast(z.args[1]) if op(z) == "sub" and argument(z, 2, "alpha", 1) == 1 else None
-    shifted = (
-        top is not None
-        and op(top) == "amax"
-        and uncast(top.args[0]) is uncast(z.args[0])
-        and reduced_dims(top) == dims
-        and keeps_dims(top)
-    )
+    is_maximum = top is not None and op(top) == "amax" and reduced_dims(top) == dims and keeps_dims(top)
+    shifted = top is not None and is_maximum and uncast(top.args[0]) is uncast(z.args[0])
     return Softmax(total, dims, shifted)
 
 

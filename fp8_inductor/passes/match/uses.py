@@ -1,7 +1,5 @@
 """What the forward graph does with each value. The default exclusions are decided from this."""
 
-from __future__ import annotations
-
 import enum
 import operator
 

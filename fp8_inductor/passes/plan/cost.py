@@ -1,7 +1,5 @@
 """The cost rule: estimates of a linear's time on the device, and of a graph's on the host, with and without FP8."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -45,10 +43,8 @@ class Work:
 def _cost(work: Work, target: Target, *, fp8: bool, training: bool) -> tuple[float, float]:
     """Seconds on the device, and launches."""
     training &= work.trainable
-    x, w, y = (
-        work.batch * size
-        for size in (work.tokens * work.inputs, work.outputs * work.inputs, work.tokens * work.outputs)
-    )
+    sizes = work.tokens * work.inputs, work.outputs * work.inputs, work.tokens * work.outputs
+    x, w, y = (work.batch * size for size in sizes)
     rate = target.bf16_flops * (_GROUPED_RATE if work.grouped else 1)
     plain_speed = 1 / _FP32_SLOWDOWN if work.itemsize == 4 else 1
 
@@ -106,10 +102,8 @@ def joining_pays(works: Sequence[Work], role: str, target: Target) -> bool:
 
 
 def device_gain(work: Work, target: Target) -> float:
-    return min(
-        _cost(work, target, fp8=False, training=training)[0] / _cost(work, target, fp8=True, training=training)[0]
-        for training in (False, True)
-    )
+    times = ([_cost(work, target, fp8=fp8, training=mode)[0] for fp8 in (False, True)] for mode in (False, True))
+    return min(plain / in_fp8 for plain, in_fp8 in times)
 
 
 def affordable(candidates: Sequence[Work], others: Sequence[Work], target: Target) -> list[bool]:
@@ -136,9 +130,8 @@ def affordable(candidates: Sequence[Work], others: Sequence[Work], target: Targe
     best, taken = WORTHWHILE, 0
     for count, kind in enumerate(kinds, start=1):
         for training, sums in totals.items():
-            sums[:] = [
-                old + candidates.count(kind) * new for old, new in zip(sums, change(kind, training), strict=True)
-            ]
+            changes = (candidates.count(kind) * each for each in change(kind, training))
+            sums[:] = map(sum, zip(sums, changes, strict=True))
         gain = min(plain[training] / seconds(*sums) for training, sums in totals.items())
         if gain >= best:
             best, taken = gain, count

@@ -1,7 +1,5 @@
 """The plan for one linear. It is data: the rewrite carries it out, and the report prints it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 from torch import fx

@@ -1,7 +1,5 @@
 """Turns decisions into the report's records. The kernels are filled in when they have been chosen."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 
@@ -90,10 +88,8 @@ def describe_left(node: fx.Node, reason: str) -> MatmulRecord:
     sizes = (left.rows, right.rows, left.columns)
     role = "forward" if not is_backward(node) else "wgrad" if left.transposed else "dgrad"
     flops = hint(2 * value(node).numel() * left.columns)
-    name = module_name(node) or node.name
-    return MatmulRecord(
-        name, role, [*map(_size, sizes)], False, reason, flops=flops, source=source_line(node), node=node.name
-    )
+    name, where = module_name(node) or node.name, source_line(node)
+    return MatmulRecord(name, role, [*map(_size, sizes)], False, reason, flops=flops, source=where, node=node.name)
 
 
 def describe_other(graph: fx.Graph) -> list[OpRecord]:

@@ -1,7 +1,5 @@
 """Which card a plan is for, and what a device rules out."""
 
-from __future__ import annotations
-
 import torch
 from torch import fx
 
@@ -19,9 +17,8 @@ def device_obstacle(device: torch.device, target: Target | None, graph_has_gpu: 
         return f"FP8 is not supported on {device.type} devices"
     if device.type == "cpu" and graph_has_gpu:
         return "it is on the CPU, in a model that is on a GPU"
-    return next(
-        (f"{card.name} has no FP8 units" for card in (card_of(device), target) if card and not card.has_fp8), ""
-    )
+    cards = filter(None, (card_of(device), target))
+    return next((f"{card.name} has no FP8 units" for card in cards if not card.has_fp8), "")
 
 
 def check_devices(module: fx.GraphModule, record: GraphRecord) -> None:

@@ -1,7 +1,5 @@
 """Why a linear cannot run in FP8, or by default should not. Each check gives a reason, or an empty string."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch
@@ -69,9 +67,8 @@ class Exclusions:
         self._weights = weights
         lookups = graph.find_nodes(op="call_function", target=aten.embedding.default)
         self._embeddings = {origin(first_input(node)): shape(first_input(node)) for node in lookups}
-        self._half_model = any(value(linear.node).dtype in HALVES for linear in linears) or any(
-            value(node).dtype in HALVES for node in weights if node.op == "placeholder"
-        )
+        typed = [*(linear.node for linear in linears), *(node for node in weights if node.op == "placeholder")]
+        self._half_model = any(value(node).dtype in HALVES for node in typed)
         self._uses = find_uses(graph)
         self._updated, self._in_update = find_updates(graph)
         self._differentiates = any(_called(linear.node) == _GRAD_CALL for linear in linears)
@@ -128,9 +125,8 @@ class Exclusions:
         source = origin(linear.weight.node)
         is_layer = _called(linear.node) in _LAYER_CALLS or module_name(linear.node) or len(linear.matmuls) > 1
         # A weight that is updated here is a model's only if its gradient is taken here too, as by torch.func.grad.
-        is_trained = (
-            self._differentiates if source in self._updated else linear.parameter and linear.parameter.trainable
-        )
+        is_trainable = linear.parameter and linear.parameter.trainable
+        is_trained = self._differentiates if source in self._updated else is_trainable
         return linear.node in self._in_update and _has_weight(linear) and not (is_layer or is_trained)
 
     def reason(self, linear: Linear) -> str:

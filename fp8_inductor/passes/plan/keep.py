@@ -1,7 +1,5 @@
 """What backward keeps of a linear's input: its FP8 bytes, or nothing where they can be made again for free."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 from torch import fx

@@ -1,7 +1,5 @@
 """Decides, for each linear, which matmuls run in FP8, under which scales, and what backward keeps."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Protocol
@@ -69,9 +67,7 @@ class Planner:
         self._spare_the_host(decisions)
         active = [decision for decision in decisions if decision.converted]
         matmuls = {matmul.node: (decision, matmul) for decision in active for matmul in decision.converted}
-        prover = Prover(
-            self._graph, self._weights, lambda node: node in matmuls and self._may_write_fp8(*matmuls[node])
-        )
+        prover = Prover(self._graph, self._weights, lambda n: n in matmuls and self._may_write_fp8(*matmuls[n]))
         kept = KeptValues(self._graph, matmuls, self._weights)
         for decision, matmul in matmuls.values():
             decision.fast[matmul.role] = self._is_fast(decision.linear, matmul.role, prover)
@@ -178,13 +174,8 @@ class Planner:
         def kind(linear: Linear) -> Hashable | None:
             decision = by_node[linear.node]
             matmul, scales = decision.converts(role), decision.scales
-            # Few tokens have a kernel that takes siblings as they are.
-            if (
-                not self._picker.own_kernels
-                or not matmul
-                or matmul.node in casting
-                or hint(linear.sizes[0]) <= FEW_TOKENS
-            ):
+            is_small = hint(linear.sizes[0]) <= FEW_TOKENS  # their kernel takes siblings as they are
+            if not self._picker.own_kernels or not matmul or matmul.node in casting or is_small:
                 return None
             if role == "dgrad":
                 refused = table.SUMMED.refusal(_problem(decision, matmul), decision.target, self._picker)

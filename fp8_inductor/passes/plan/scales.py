@@ -41,11 +41,8 @@ class Scale:
 
 
 def _given(linear: Linear, operand: str, options: Options) -> float | None:
-    bounds = [
-        bound
-        for pattern, name, bound in options.bounds
-        if name == operand and any(matches(pattern, each) for each in linear.names)
-    ]
+    stated = [(pattern, bound) for pattern, name, bound in options.bounds if name == operand]
+    bounds = [bound for pattern, bound in stated if any(matches(pattern, each) for each in linear.names)]
     return bounds[-1] if bounds else None
 
 

@@ -3,8 +3,6 @@
 It waits until Inductor has had its chance to turn them into fused attention.
 """
 
-from __future__ import annotations
-
 from torch import fx
 
 from fp8_inductor.passes.graph.builder import MATMUL

@@ -1,7 +1,5 @@
 """Inserts the scales and casts of a plan. Each tensor is quantised once, however many matmuls use it."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """What the driver needs of a conversion. The defaults suit any matmul that has a linear's three roles."""
 
-from __future__ import annotations
-
 import abc
 from collections.abc import Collection, Sequence
 

@@ -6,8 +6,6 @@ dx = grouped_mm(g, w, ends)       dx = grouped_scaled_mm(cast(g), sg, transpose(
 dw = grouped_mm(g.T, x, ends)     as it was
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -35,10 +33,8 @@ from fp8_inductor.passes.rewrite.roles import Rewriter
 class _GroupedRewriter(Rewriter):
     def multiply(self, decision: Decision, matmul: Matmul, a: Operand, b: Operand) -> None:
         node, build = matmul.node, Builder(matmul.node, f"{matmul.role} matmul")
-        ends, fast = argument(node, 2, "offs"), decision.fast[matmul.role]
-        product = build(
-            ops.grouped_scaled_mm, a.data, a.scale, b.data, b.scale, ends, fast, a.format.block, b.format.block
-        )
+        ends, fast, blocks = argument(node, 2, "offs"), decision.fast[matmul.role], (a.format.block, b.format.block)
+        product = build(ops.grouped_scaled_mm, a.data, a.scale, b.data, b.scale, ends, fast, *blocks)
         product.meta[SERVES] = (node.name,)
         self.results[node] = product
 

@@ -1,7 +1,5 @@
 """The edits that make one matmul of siblings'. `siblings` finds them, and the plan says which pay."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Converts matmuls with a weight, however they are spelt. `roles` shows the graph before and after."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
 from torch import fx

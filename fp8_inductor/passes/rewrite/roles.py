@@ -7,8 +7,6 @@ dw = mm(g.T, x)         fx, fg, top = align(sx, sg)                   dw = scale
                         xt, gt = transpose(rescale(xq, fx)), transpose(rescale(gq, fg))
 """
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Sequence
@@ -165,10 +163,8 @@ class Rewriter:
                 Operand(build(ops.rescale, operand.data, factor), common, operand.format)
                 for operand, factor, common in zip(operands, parts[0::2], parts[1::2], strict=True)
             ]
-        xt, *grads = (
-            Operand(build(ops.transpose, each.data), each.scale, Format(each.format.dtype, "tensor"))
-            for each in operands
-        )
+        turned = [(build(ops.transpose, each.data), each) for each in operands]
+        xt, *grads = (Operand(data, each.scale, Format(each.format.dtype, "tensor")) for data, each in turned)
         for (decision, matmul), gt in zip(group, grads, strict=True):
             self.multiply(decision, matmul, gt, xt)
         self.saving.need_input(x, group[0][0].recomputed)

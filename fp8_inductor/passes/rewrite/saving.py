@@ -1,7 +1,5 @@
 """Tells the partitioner what backward is to keep, and what to compute again."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from torch import fx
@@ -56,12 +54,7 @@ class Saving:
     def tag(self, graph: fx.Graph) -> None:
         mutated = mutated_inputs(graph)
         for source, user in [(each, user) for each in mutated for user in each.users]:
-            if (
-                user not in mutated
-                and user.op == "call_function"
-                and not is_backward(user)
-                and not writes(user, source)
-            ):
+            if user not in mutated and user.op == "call_function" and not (is_backward(user) or writes(user, source)):
                 user.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
                 if user.target is aten.clone.default and not user.kwargs:
                     user.target = ops.snapshot

@@ -1,7 +1,5 @@
 """Between a matmul as the graph has it and the plain matrices that an FP8 matmul takes and gives."""
 
-from __future__ import annotations
-
 import torch
 from torch import fx
 
