@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from fp8_inductor.passes.frame import is_statistic
 
+from fp8_inductor.passes.lower.domain import is_statistic
 from tests.fuzz.case import Case, load
 from tests.fuzz.oracle import check
 from tests.support.lockstep import through_kernels

@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from fp8_inductor.kernels.codegen import pointwise
 from fp8_inductor.options import Options
+from fp8_inductor.passes.graph.nodes import op
 from fp8_inductor.passes.lower import domain
 from tests.fuzz import ops, oracle
 from tests.fuzz.case import Case, load
@@ -45,7 +46,7 @@ def test_fuzzed_modules_on_a_gpu(first):
 def traced_ops(function, *inputs):
     """The names of a function's ops, as it calls them and as Inductor sees them."""
     graphs = (make_fx(function, select_decomp_table())(*inputs), make_fx(function, pre_dispatch=True)(*inputs))
-    return {domain.op_name(node) for each in graphs for node in each.graph.nodes}
+    return {op(node) for each in graphs for node in each.graph.nodes}
 
 
 def test_the_fuzzer_draws_every_op_that_a_region_takes():

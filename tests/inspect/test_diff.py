@@ -74,8 +74,10 @@ def test_code_and_the_fuse_pass(cli):
     words = ("--train", "--target", "h100", "--set", "fp8.force=true", "--code", "--pass", "fuse", "--json")
     data = json.loads(cli("diff", ":wide", *words).stdout)
     assert {change["stage"] for change in data["changes"]} == {"fuse"}
-    names = {ast.parse(kernel["source"]).body[0].name for kernel in data["kernels"]}
+    names = {ast.parse(kernel["source"]).body[-1].name for kernel in data["kernels"]}
     assert {"fp8_rows", "fp8_mm"} <= names
+    rows = [row for change in data["changes"] for hunk in change["hunks"] for row in hunk["rows"]]
+    assert {row["after"]["op"] for row in rows if row["after"] and row["after"]["code"]} <= names
     assert "def fp8_rows(" in cli("diff", ":block", "--code").stdout
 
 

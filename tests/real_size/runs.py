@@ -22,6 +22,7 @@ RUNS = {
     "train_16384": Run(16384, train=True),
     "infer_16384": Run(16384, train=False),
     "train_16": Run(16, train=True),
+    "infer_16": Run(16, train=False),
     "stored_16": Run(16, train=False, stored=True),
 }
 # The cost rule leaves most experts alone, and nearly everything on few tokens. Forcing takes them through the passes.

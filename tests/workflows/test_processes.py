@@ -14,6 +14,7 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import fp8_inductor.backend
+import fp8_inductor.fallback
 from tests.support.programs import Lambda
 from tests.support.yardstick import error
 from tests.workflows.common import compiled, converted, reasons, rows
@@ -95,7 +96,7 @@ def test_one_early_message_names_the_card_the_need_and_the_remedy(monkeypatch, c
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         monkeypatch.setattr(
-            fp8_inductor.backend, "compile_fx", lambda *_, **__: warned_before_compiling.append(bool(caught))
+            fp8_inductor.fallback, "compile_fx", lambda *_, **__: warned_before_compiling.append(bool(caught))
         )
         for _ in range(2):
             fp8_inductor.backend.backend(module, [])
