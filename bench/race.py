@@ -47,7 +47,7 @@ def plan_waves(rows: list[Row], jobs: int, live: int) -> list[Heat]:
             groups.append([workload])
     cores_each = jobs // max(1, len(light))
     for contenders, workloads in light.items():
-        # An even number keeps a case with its CUDA graphs twin, which reuses its kernels.
+        # An even number keeps a case with its CUDA graphs form, which reuses its kernels.
         size = 2 * math.ceil(len(workloads) / max(1, cores_each // len(contenders)) / 2)
         groups += [workloads[start : start + size] for start in range(0, len(workloads), size)]
     waves: list[Heat] = []

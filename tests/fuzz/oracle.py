@@ -118,7 +118,7 @@ class _Trial:
             rows = fp8_inductor.report().to_dict()["matmuls"]
             return results, any(row["fp8"] for row in rows), []
         ours = parse(None, {key: held for key, held in options.items() if key.startswith("fp8.")})[0]
-        # Twins round each half-precision value, and kernels do so only if asked. Otherwise their own results go on.
+        # References round each half-precision value, and kernels only if asked. Otherwise their own results go on.
         # So they do beside a maximum, whose gradient looks for the very bits that forward found.
         in_step = (not self.is_half or "emulate_precision_casts" in options) and not self.has_maximum
         with through_kernels("cpu", ours.picker(), in_step) as graphs:
