@@ -15,6 +15,7 @@ from fp8_inductor.passes.graph.nodes import (
     extent,
     first_input,
     hint,
+    is_float,
     origin,
     same,
     shape,
@@ -72,7 +73,9 @@ class Exclusions:
         self._uses = find_uses(graph)
         self._updated, self._in_update = find_updates(graph)
         self._differentiates = any(_called(linear.node) == _GRAD_CALL for linear in linears)
+        streams = [node for node in graph.find_nodes(op="placeholder") if is_float(node) and node not in weights]
         self._input_widths = {hint(linear.sizes[2]) for linear in linears}
+        self._input_widths |= {hint(shape(n)[-1]) for n in streams if shape(n) and not n.name.startswith("tangents")}
         self._adapters = self._find_adapters(linears)
 
     @staticmethod
@@ -110,7 +113,7 @@ class Exclusions:
         return (is_narrow and Use.TOP_K in uses) or (ranked and not self._is_search(linear))
 
     def _may_be_router(self, linear: Linear) -> bool:
-        """Whether a graph break hides the use of a narrow output, of a width that no linear here takes in."""
+        """Whether a graph break hides the use of a narrow output, of a width that nothing here takes in."""
         outputs, inputs = int(linear.sizes[1]), int(linear.sizes[2])
         is_narrow = outputs < inputs and outputs <= _MOST_EXPERTS_UNSEEN and outputs not in self._input_widths
         is_hidden = linear.parameter is not None and linear.parameter.before_break
