@@ -128,7 +128,8 @@ def dense(tensor: Any) -> Any:
 @functools.cache
 def _tuned(source: str, configs: tuple[tuple[tuple[tuple[str, int], ...], int, int], ...]) -> Any:
     choices = [triton.Config(dict(held), num_warps=warps, num_stages=stages) for held, warps, stages in configs]
-    return triton.autotune(choices, key=[])(functions.jit(source))
+    # A function of its own: Inductor takes two launches of one function for the same kernel, whatever their configs.
+    return triton.autotune(choices, key=[])(triton.jit(functions.define(source, functions.NAMESPACE)))
 
 
 class _Launch(ir.UserDefinedTritonKernel):

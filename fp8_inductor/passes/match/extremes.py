@@ -7,7 +7,7 @@ would be 0 / 0. So Inductor computes both sides, from one `x`, which backward ke
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fp8_inductor.passes.graph.nodes import aten, is_backward, origin
+from fp8_inductor.passes.graph.nodes import aten, first_input, is_backward, is_view, origin
 
 LEFT_TO_INDUCTOR = "fp8_left_to_inductor"
 _EXTREMES = (aten.amax.default, aten.amin.default, aten.max.default, aten.min.default, aten.median.default)
@@ -22,5 +22,8 @@ def protect_matched_extremes(graph: fx.Graph) -> None:
             test.meta[LEFT_TO_INDUCTOR] = extreme.meta[LEFT_TO_INDUCTOR] = True
             while is_backward(x) and len(x.all_input_nodes) == 1:
                 x = x.all_input_nodes[0]  # the gradient of a norm takes its own abs(x)
-            if is_backward(test) and x.op == "call_function" and not is_backward(x):
+            while is_backward(test) and x.op == "call_function" and not is_backward(x):
                 x.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
+                if not (is_view(x) or x.target is aten.clone.default):
+                    break
+                x = first_input(x)  # Inductor drops a needless view, and its tag with it
