@@ -141,6 +141,12 @@ def _fails_without_fp8(trial, verdict):
     return False
 
 
+def _has_only_sums():
+    """On a CPU, Inductor turns a linear of one token and up to 16 features into a sum, before any pass sees it."""
+    rows = fp8_inductor.report().to_dict()["matmuls"]
+    return bool(rows) and all(row["role"] != "forward" and max(row["shape"]) <= 16 for row in rows)
+
+
 def _judge(trial, reraise):
     try:
         truth = trial.eager(copy.deepcopy(trial.model).double(), torch.float64)
@@ -188,6 +194,8 @@ def _judge(trial, reraise):
         return Verdict("flagged", "a wrong number", detail)
     if not ran and "forward" not in trial.options.get("fp8.roles", ["forward"]):
         return Verdict("discarded", "no gradient passes through its linears")
+    if not ran and _has_only_sums():
+        return Verdict("discarded", "Inductor left no forward matmul")
     if not ran:
         return Verdict("flagged", "no FP8 matmul ran")
     if max(errors.values()) < 1e-5:

@@ -101,6 +101,12 @@ def test_a_module_that_runs_without_fp8_is_flagged():
     assert check(replace(CASE, options={"fp8.skip": ["*"]}).source).kind == "no FP8 matmul ran"
 
 
+def test_a_linear_that_inductor_turns_into_a_sum_is_discarded():
+    parts, inputs = {"fc0": "self.fc0 = nn.Linear(16, 16)"}, {"x0": "torch.randn(1, 16).requires_grad_()"}
+    verdict = check(Case(parts, inputs, {"v0": "self.fc0(x0)"}, outputs=("v0",)).source)
+    assert (verdict.status, verdict.kind) == ("discarded", "Inductor left no forward matmul")
+
+
 def test_a_wrong_kernel_is_flagged_and_reduced():
     with mock.patch.dict(pointwise.FORMULAS, approximate_tanh="{0}", tanh="{0}"):
         verdict = check(CASE.source)
