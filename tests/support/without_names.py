@@ -7,6 +7,7 @@ import importlib
 import json
 import multiprocessing
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 import torch
@@ -36,6 +37,7 @@ def gradient(function, x):
 
 
 def trial(module, name):
+    torch.set_num_threads(1)  # Torch makes its pool again after a fork, and aborts if two threads do so at once.
     home = vars(importlib.import_module(module))
     with mock.patch.dict(home):
         del home[name]
@@ -58,10 +60,13 @@ def main():
     torch._functorch.config.enable_autograd_cache = False
     with torch.no_grad():  # autograd's threads do not survive a fork
         torch.compile(torch.nn.Linear(8, 8), backend=warm_up)(torch.ones(2, 8))
-    trials = [(module, name) for module, names in NAMES.items() for name in names]
-    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-        outcomes = pool.starmap(trial, trials, chunksize=1)
-    print(json.dumps({name: outcome for (_, name), outcome in zip(trials, outcomes, strict=True)}))
+    outcomes = {}
+    for module, names in NAMES.items():
+        for name in names:
+            # Unlike a `Pool`, it raises if its process dies, and it forks from this thread.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fork:
+                outcomes[name] = fork.submit(trial, module, name).result()
+    print(json.dumps(outcomes))
 
 
 if __name__ == "__main__":

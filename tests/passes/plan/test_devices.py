@@ -10,7 +10,7 @@ from torch._dynamo.exc import BackendCompilerFailed
 from torch._subclasses import FakeTensorMode
 
 import fp8_inductor
-from fp8_inductor.kernels.cards.targets import detect
+from fp8_inductor.kernels.cards.targets import TARGETS, detect
 from fp8_inductor.kernels.matmul import probe
 from tests.support import cases
 from tests.support.cases import assert_all_fp8, fp8, matmuls, reasons
@@ -20,6 +20,8 @@ pytestmark = pytest.mark.internals
 
 CARDS = {
     "NVIDIA H100 80GB HBM3": (9, 0),
+    "NVIDIA H200": (9, 0),
+    "NVIDIA L40S": (8, 9),
     "NVIDIA GeForce RTX 4090": (8, 9),
     "NVIDIA B200": (10, 0),
     "NVIDIA A100-SXM4-80GB": (8, 0),
@@ -64,6 +66,13 @@ def test_hopper_writes_fp8_from_a_matmul_if_its_triton_can(install, monkeypatch,
     assert_all_fp8()
     assert ("writes FP8" in matmuls("up")[0]["kernel"]) == works
     assert cases.operand("down", "input")["scale_source"] == ("proven" if works else "measured")
+
+
+@pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
+def test_each_target_is_found_by_its_drivers_name(install, target):
+    install(next(name for name in CARDS if target.name in name.lower()))
+    found = detect(torch.device("cuda"))
+    assert (found.capability, found.bandwidth) == (target.capability, target.bandwidth)
 
 
 def test_a_gpu_converts_large_matmuls(install):
