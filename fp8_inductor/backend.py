@@ -13,13 +13,15 @@ from fp8_inductor.inspect import debugging
 from fp8_inductor.inspect.diff.watch import History, Watcher
 from fp8_inductor.internals import cached_backends, reset_cudagraph_trees, substituted
 from fp8_inductor.options import Options, parse
+from fp8_inductor.passes.graph.fused_layers import open_fused_layers
 from fp8_inductor.passes.graph.inputs import describe_inputs
 from fp8_inductor.passes.pipeline import Pipeline
-from fp8_inductor.passes.plan.devices import check_devices
+from fp8_inductor.passes.plan.devices import check_devices, is_on_a_gpu
 from fp8_inductor.reporting import report as reporting
 from fp8_inductor.reporting.records import GraphRecord
 
 log = logging.getLogger("fp8_inductor")
+_IDLE = "Nothing that has been compiled so far runs in FP8."
 
 
 class Backend:
@@ -43,6 +45,7 @@ class Backend:
         cached_backends.setdefault(id(self), self)
         self._used_cudagraphs |= bool(inductor.get("triton.cudagraphs"))
         debug = debugging.DebugOutput(ours)
+        open_fused_layers(module)
         inputs = describe_inputs(module)
         key = cache.key(module, inputs, ours, inductor)
         watchers: list[Watcher] = []
@@ -63,7 +66,18 @@ class Backend:
         log.info("%s", reporting.Report([record], first=list(reporting.compiled).index(key)))
         for watcher in watchers:
             debug.publish(key, History(record, watcher.stages))
-        return compiled
+        self._say_if_idle(module, record, waits=any(each.before_break for each in inputs))
+        return reporting.counted(compiled, record)
+
+    def _say_if_idle(self, module: fx.GraphModule, record: GraphRecord, waits: bool) -> None:
+        """A graph that ends in a break waits: the model's linears may come after it."""
+        rows = [row for each in reporting.compiled.values() for row in each.matmuls if not row.is_trivial]
+        is_idle = rows and not any(row.fp8 for row in rows) and not record.faults
+        if is_idle and is_on_a_gpu(module) and not waits and _IDLE not in self._said:
+            self._said.add(_IDLE)
+            largest = max(rows, key=lambda row: row.flops)
+            cause = f"For the largest matmul, {largest.module}: {largest.reason}."
+            warnings.warn(f"fp8_inductor: {_IDLE} {cause} See fp8_inductor.report().", stacklevel=1)
 
     def _announce(self, record: GraphRecord, options: Options) -> None:
         record.check(options.strict)

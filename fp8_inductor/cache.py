@@ -46,7 +46,7 @@ def key(module: fx.GraphModule, inputs: Sequence[Input], options: Options, induc
         _source_digest(),
         torch.__version__,
         options,
-        options.tuning_table and Path(options.tuning_table).read_text(),
+        options.tuning_table and Path(options.tuning_table).read_bytes(),
         sorted((name, held) for name, held in inductor.items() if isinstance(held, bool | int | float | str)),
         inputs,
         [each.code for each in graphs],

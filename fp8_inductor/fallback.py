@@ -19,7 +19,7 @@ from fp8_inductor.options import Options
 from fp8_inductor.passes.hooks import autograd_settings
 from fp8_inductor.passes.lower.portable import spell_out
 from fp8_inductor.passes.pipeline import Pipeline
-from fp8_inductor.reporting.records import GraphRecord, cause_of
+from fp8_inductor.reporting.records import Estimate, GraphRecord, cause_of
 
 log = logging.getLogger("fp8_inductor")
 
@@ -144,3 +144,4 @@ def _give_up(record: GraphRecord, what: str, cause: str, roles: Sequence[str]) -
     for row in record.matmuls:
         if row.fp8 and row.role in roles:
             row.fp8, row.reason, row.operands, row.kernel = False, f"the FP8 graph did not compile: {cause}", [], None
+            row.estimate = row.estimate and Estimate(row.estimate.before, row.estimate.before)

@@ -52,8 +52,9 @@ class Options:
 
 def _refuse(what: str, got: object, valid: Iterable[object]) -> NoReturn:
     names = [repr(choice) for choice in valid]
-    nearest = difflib.get_close_matches(repr(got), names, n=1, cutoff=0.0 if isinstance(got, str) else 0.6)
-    hint = f" Did you mean {nearest[0]}?" if nearest else ""
+    lowered = {name.lower(): name for name in names}
+    nearest = difflib.get_close_matches(repr(got).lower(), lowered, n=1, cutoff=0.0 if isinstance(got, str) else 0.6)
+    hint = f" Did you mean {lowered[nearest[0]]}?" if nearest else ""
     listing = f" Valid: {', '.join(names)}." if len(names) <= 20 else ""
     raise ValueError(f"{what} {got!r}.{hint}{listing}")
 

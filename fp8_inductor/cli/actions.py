@@ -15,7 +15,6 @@ from fp8_inductor.cli.request import Request
 from fp8_inductor.inspect.audit import auditing
 from fp8_inductor.inspect.diff import text
 from fp8_inductor.inspect.diff.changes import PASSES, Change, changes
-from fp8_inductor.inspect.diff.folding import folded
 from fp8_inductor.inspect.diff.page import as_data, page
 from fp8_inductor.inspect.explanation import Explanation
 from fp8_inductor.inspect.replica import Call
@@ -24,6 +23,7 @@ from fp8_inductor.kernels.cards.targets import detect
 from fp8_inductor.kernels.cards.tuning import write_table
 from fp8_inductor.kernels.matmul import sweep
 from fp8_inductor.options import parse
+from fp8_inductor.reporting.folding import folded
 
 _SMALL_MODEL = 2 << 30  # bytes of weights that may be made without asking
 _SEE_EXPLAIN = "`explain` lists the linears."
@@ -74,6 +74,7 @@ def _traces(request: Request, option_sets: Sequence[Mapping[str, Any]], depth: s
         traces = each(call)
     if not traces[0].complete and not request.weights:
         traces[0].notes.append("Pass --weights to load the weights and run the model.")
+    traces[0].notes += source.notes
     return traces
 
 
@@ -82,8 +83,7 @@ def explain(request: Request, required: Sequence[str], fold: bool) -> int:
     if request.as_json:
         printing.as_json(explanation.to_dict())
     else:
-        printing.table(explanation.table(fold))
-        printing.plain(["", *explanation.closing()])
+        printing.report(explanation.table(fold), explanation.closing())
     problems = [f"--require {glob!r} fails: {problem}." for glob in required for problem in explanation.unmet(glob)]
     printing.plain(problems, stderr=True)
     return 1 if problems else 0

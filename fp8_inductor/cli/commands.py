@@ -86,7 +86,7 @@ def _command(function: Callable[..., None]) -> click.Command:
 @_command
 @_weights
 @click.option("--require", "required", multiple=True, metavar="GLOB", help="Exit with 1 unless these run in FP8.")
-@click.option("--fold", is_flag=True, help="Give repeated layers one row.")
+@click.option("--fold/--no-fold", default=True, help="Give repeated layers one row. Default: fold.")
 def explain(actions: Any, request: Request, **flags: Any) -> None:
     """One row per linear: FP8 or why not, scales, kernel and gain."""
     sys.exit(actions.explain(request, **flags))

@@ -15,6 +15,7 @@ from fp8_inductor.cli.request import Request
 from fp8_inductor.inspect.replica import Call
 
 _INSTALL, _OWN = "pip install transformers", "Use FILE.py:FACTORY."
+_OWN_ATTENTION = (None, "eager", "sdpa", "flex_attention")
 
 
 def _transformers(name: str) -> Any:
@@ -66,20 +67,24 @@ def _real_tokens(transformers: Any, request: Request, count: int, notes: list[st
     return torch.tensor((tokens * -(-count // len(tokens)))[:count])
 
 
+def _pixels(config: Any, batch: int, dtype: torch.dtype, real: bool, notes: list[str]) -> dict[str, Tensor]:
+    size = getattr(config, "image_size", 224)
+    height, width = (size, size) if isinstance(size, int) else size
+    notes += ["The input is random pixels."] if real else []
+    return {"pixel_values": torch.randn(batch, getattr(config, "num_channels", 3), height, width, dtype=dtype)}
+
+
 def _inputs(
     transformers: Any, model: Any, request: Request, sizes: tuple[int, int], real: bool, notes: list[str]
 ) -> Any:
     (batch, seq), config = sizes, model.config
     accepted = inspect.signature(model.forward).parameters
     if model.main_input_name == "pixel_values":
-        size = getattr(config, "image_size", 224)
-        height, width = (size, size) if isinstance(size, int) else size
-        notes += ["The input is random pixels."] if real else []
-        channels = getattr(config, "num_channels", 3)
-        return {"pixel_values": torch.randn(batch, channels, height, width, dtype=model.dtype)}
+        return _pixels(config, batch, model.dtype, real, notes)
     if model.main_input_name != "input_ids":
         raise Failure(f"{request.model} takes {model.main_input_name}, which this command cannot make up. {_OWN}")
-    longest = getattr(config.get_text_config(), "max_position_embeddings", None) or seq
+    longest = getattr(config.get_text_config(), "max_position_embeddings", None) or 0
+    longest = longest if longest > 0 else seq  # XLNet says -1 for no limit
     if request.seq and seq > longest:
         raise Failure(f"--seq {seq} is more than the {longest} positions that {request.model} has.")
     shape = (batch, min(seq, longest))
@@ -88,6 +93,10 @@ def _inputs(
     inputs: dict[str, Any] = {"input_ids": tokens}
     inputs |= {"decoder_input_ids": tokens.clone()} if config.is_encoder_decoder else {}
     inputs |= {"use_cache": False} if "use_cache" in accepted else {}
+    if (vision := getattr(config, "vision_config", None)) and model.can_generate():
+        notes.append(f"The input is text alone, so the vision tower is not covered. To give it images: {_OWN}")
+    elif vision and "pixel_values" in accepted:  # two encoders, as in CLIP
+        inputs |= _pixels(vision, batch, model.dtype, real, notes)
     predicts_tokens = model.get_output_embeddings() is not None and "labels" in accepted
     return inputs | ({"labels": tokens.clone()} if request.train and predicts_tokens else {})
 
@@ -103,9 +112,13 @@ def load(request: Request, sizes: tuple[int, int], dtype: torch.dtype, real: boo
         with failing_as(f"{request.model} is not FILE.py:FACTORY, nor a transformers model that can be read"):
             config = transformers.AutoConfig.from_pretrained(request.model, trust_remote_code=False)
     kind = _model_class(transformers, config)
+    if (attention := config._attn_implementation) not in _OWN_ATTENTION:
+        # Any other name is another package's kernel, or one that transformers would fetch from the Hub.
+        notes.append(f"The config asks for {attention!r} as its attention. Torch's own stands in for it.")
+    config._attn_implementation = attention if attention in _OWN_ATTENTION else None  # in its sub-configs too
     with failing_as(f"Cannot load {request.model}"):
         if real:
-            model = kind.from_pretrained(request.model, dtype=dtype)
+            model = kind.from_pretrained(request.model, config=config, dtype=dtype)
         else:
             with torch.device("meta"):
                 model = kind._from_config(config, dtype=dtype)

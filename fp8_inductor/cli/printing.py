@@ -1,4 +1,4 @@
-"""Output: tables and colour on a terminal, and in a pipe plain lines that are never wrapped."""
+"""Output: tables and colour on a terminal, and in a pipe plain lines."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ from rich.text import Text
 
 from fp8_inductor.inspect.diff import text as diff_text
 from fp8_inductor.inspect.diff.changes import Change, Line, Row
-from fp8_inductor.reporting.report import aligned
+from fp8_inductor.reporting.tables import aligned, fitted, wrapped
 
 _STYLES = {"title": "bold cyan", "source": "dim", "removed": "red", "added": "green"}
 _VERDICTS = {"yes": "green", "partly": "yellow", "no": "red"}
@@ -71,6 +71,15 @@ def table(rows: Sequence[Sequence[str]]) -> None:
     for row in rows[1:]:
         drawn.add_row(*(Text(_safe(cell), _VERDICTS.get(cell, "")) for cell in row))
     console.print(drawn)
+
+
+def report(rows: Sequence[Sequence[str]], closing: Sequence[str]) -> None:
+    """In a pipe, as wide as a report's own text."""
+    if sys.stdout.isatty():
+        table(rows)
+        plain(["", *closing])
+    else:
+        plain([*fitted(rows), "", *wrapped(closing)])
 
 
 def _half(row: Row | None, line: Line | None, mark: str, kind: str) -> Text:

@@ -1,23 +1,24 @@
 """`explain`: the plan for a model, one row per linear, without weights or a GPU."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from fp8_inductor.inspect.diff.folding import folded, without_numbers
 from fp8_inductor.inspect.replica import Call
 from fp8_inductor.inspect.tracing import Trace, trace
 from fp8_inductor.names import matches
+from fp8_inductor.reporting import tables
+from fp8_inductor.reporting.folding import folded
 from fp8_inductor.reporting.records import GraphRecord, MatmulRecord, OperandRecord
-from fp8_inductor.reporting.report import Report, aligned
+from fp8_inductor.reporting.report import Report
 
 _HEADER = ("module", "M x N x K", "FP8", "kernel", "kept", "est. gain", "scales, or why not")
 _NO_TARGET = (
     "This plan is for the CPU's emulation, where size excludes nothing. Set fp8.target (--target h100) for a GPU's "
     "decisions, kernels and estimates."
 )
-_ESTIMATE = "The gain is the cost rule's estimate for that linear alone, not a measurement."
+_ESTIMATE = "Gains are the cost rule's estimates, not measurements. A row's is for that linear alone."
 
 
 @dataclass
@@ -93,6 +94,10 @@ def _bytes(count: int | None) -> str:
     return f"{count / 1024**unit:.{1 if unit else 0}f} {('B', 'KiB', 'MiB', 'GiB')[unit]}"
 
 
+def _is_trivial(row: LinearRow) -> bool:
+    return row.shape[2] == 1 and not row.fp8
+
+
 def _cells(row: LinearRow) -> tuple[str, ...]:
     return (
         (f"{row.batch} of " if row.batch != 1 else "") + " x ".join(map(str, row.shape)),
@@ -122,15 +127,11 @@ class Explanation(Report):
 
     def table(self, fold: bool = False) -> list[tuple[str, ...]]:
         """A header and the rows, without the columns that are empty. `fold` gives repeated layers one row."""
-        entries = [(row.graph, row.module, _cells(row)) for row in self._linears]
-        others = [(i, op) for i, graph in enumerate(self._graphs) for op in graph.other]
-        entries += [(i, op.module, ("", "no", "", "", "", op.reason)) for i, op in others]
-        groups: dict[Hashable, tuple[int, list[str], tuple[str, ...]]] = {}
-        for position, (graph, module, cells) in enumerate(entries):
-            key = (graph, without_numbers(module), *cells[:-1], without_numbers(cells[-1])) if fold else position
-            groups.setdefault(key, (graph, [], cells))[1].append(module)
         several = len(self._graphs) > 1
-        rows = [(str(graph) * several, folded(modules), *cells) for graph, modules, cells in groups.values()]
+        rows = [(str(row.graph) * several, row.module, *_cells(row)) for row in self._linears if not _is_trivial(row)]
+        others = [(str(i) * several, op) for i, graph in enumerate(self._graphs) for op in graph.other]
+        rows += [(graph, op.module, "", "no", "", "", "", op.reason) for graph, op in others]
+        rows = [each for group in ([rows] if fold else ([row] for row in rows)) for each in tables.fold(group)]
         used = [i for i, column in enumerate(zip(*rows, strict=True)) if any(column)]
         return [tuple(row[i] for i in used) for row in (("graph", *_HEADER), *rows)] if rows else []
 
@@ -149,7 +150,7 @@ class Explanation(Report):
         return problems or ([] if chosen else ["it matches no linear"])
 
     def __str__(self) -> str:
-        return "\n".join([*aligned(self.table()), *self.closing()])
+        return "\n".join([*tables.fitted(self.table(fold=True)), *tables.wrapped(self.closing())])
 
     __repr__ = __str__
 

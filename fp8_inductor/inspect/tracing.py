@@ -2,17 +2,16 @@
 
 import contextlib
 import functools
+import textwrap
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, fx
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fp8_inductor.inspect import kernel_text
+from fp8_inductor.inspect import attention, kernel_text
 from fp8_inductor.inspect.diff.watch import History, Watcher
 from fp8_inductor.inspect.replica import Call, shared, unnoticed
 from fp8_inductor.internals import (
@@ -24,15 +23,18 @@ from fp8_inductor.internals import (
     functorch_config,
 )
 from fp8_inductor.options import Options, parse
+from fp8_inductor.passes.graph.fused_layers import open_fused_layers
 from fp8_inductor.passes.graph.inputs import describe_inputs, is_subgraph
-from fp8_inductor.passes.graph.nodes import aten
 from fp8_inductor.passes.graph.source import is_users
 from fp8_inductor.passes.hooks import Hook, autograd_settings
 from fp8_inductor.passes.pipeline import Pipeline
 from fp8_inductor.passes.plan.devices import check_devices
+from fp8_inductor.reporting.folding import folded
 from fp8_inductor.reporting.records import GraphRecord
+from fp8_inductor.reporting.report import counted
 
 _NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException, UnsupportedOperatorException)
+_LONGEST_LISTING = 200  # characters
 _UNFIT_FOR_FAKES = ("FakeTensor", "fake tensor", "tensor subclasses", "meta tensor")
 
 
@@ -56,6 +58,7 @@ class Trace:
         hooks, pipeline.driver.only_plans = pipeline.hooks("", self.inductor), True
         if inner_compile is None:
             hooks["joint_custom_post_pass"] = Hook(_stop, "", hooks["joint_custom_post_pass"])
+        open_fused_layers(module)
         check_devices(module, pipeline.record)
         pipeline.record.notices.clear()  # They are about running the compiled graph.
         compiled: Any = None
@@ -96,52 +99,38 @@ def _fake(mode: FakeTensorMode, device: torch.device | str, tensor: Tensor) -> T
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
 
 
-def _attention_as_on_a_gpu(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    **rest: Any,
-) -> Tensor:
-    """Each device spells attention out as matmuls in cases of its own: the CPU with dropout or a learnt mask."""
-    if attn_mask is not None and attn_mask.stride(-1) != 1:  # No fused kernel of a GPU takes such a mask.
-        with sdpa_kernel(SDPBackend.MATH):
-            return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **rest)
-    learnt = attn_mask is not None and attn_mask.requires_grad
-    if not (dropout_p or learnt) or not query.is_cpu or query.dim() != 4 or (learnt and query.size(1) != key.size(1)):
-        return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, is_causal, **rest)
-    # Neither fused op could run here, but both can be traced.
-    mask = None if attn_mask is None else attn_mask.to(query.dtype).expand(*query.shape[:-1], key.size(-2))
-    if learnt:
-        fused = functools.partial(aten._scaled_dot_product_efficient_attention, query, key, value, mask, True)
-    else:
-        fused = functools.partial(aten._scaled_dot_product_flash_attention_for_cpu, query, key, value, attn_mask=mask)
-    return fused(dropout_p, is_causal, scale=rest.get("scale"))[0]  # type: ignore[no-any-return]
-
-
 def _run(call: Call, trace: Trace, train: bool, depth: str, mode: FakeTensorMode | None) -> None:
+    stands_for_a_gpu, reached = mode and trace.options.target != "auto", set[int]()
+
     def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         inputs = describe_inputs(module)
         watcher = Watcher(inputs)
         pipeline = Pipeline(trace.options, inputs, [] if depth == "plan" else [watcher])
         fuser = functools.partial(kernel_text.fuse_and_watch, watcher, trace.options) if depth == "kernels" else None
-        if mode and trace.options.target != "auto":
-            for node in module.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
-                node.target = _attention_as_on_a_gpu
-            module.recompile()
+        if stands_for_a_gpu:
+            attention.fuse_as_on_a_gpu(module)
         trace.compile(pipeline, module, example_inputs, fuser)
         trace.histories.append(History(pipeline.record, watcher.stages))
 
         def unconverted(*args: Any) -> Any:
+            reached.update(map(id, args))
             with mode or contextlib.nullcontext():
                 return module(*args)
 
-        return unconverted
+        return counted(unconverted, pipeline.record)
 
-    with unnoticed():
+    with unnoticed(), attention.flex_on_any_device() if stands_for_a_gpu else contextlib.nullcontext():
         call.run(backend, train)
+    trace.notes += _unreached(call.owner, reached) if call.owner is not None and trace.records else []
+
+
+def _unreached(model: torch.nn.Module, reached: set[int]) -> list[str]:
+    linears = [(name, each) for name, each in model.named_modules() if isinstance(each, torch.nn.Linear)]
+    names = [name for name, each in linears if reached.isdisjoint(map(id, (*each.parameters(), *each.buffers())))]
+    listing = textwrap.shorten(folded(names), _LONGEST_LISTING, placeholder=" ...")
+    return (
+        [f"This call takes {len(names)} linears through no graph, so the plan lacks them: {listing}"] if names else []
+    )
 
 
 def _needs_values(error: Exception) -> bool:

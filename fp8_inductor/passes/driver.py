@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import fx
 
+from fp8_inductor.internals import inductor_config
 from fp8_inductor.kernels.cards.targets import Target, card_of
 from fp8_inductor.kernels.matmul.table import KernelChoice
 from fp8_inductor.names import matches
@@ -15,12 +16,14 @@ from fp8_inductor.options import Options
 from fp8_inductor.passes.checks import check_formats
 from fp8_inductor.passes.graph.builder import MATMUL, SERVES
 from fp8_inductor.passes.graph.inputs import Input, find_weights, is_subgraph, locate_inputs
-from fp8_inductor.passes.graph.nodes import is_backward, is_tensor
+from fp8_inductor.passes.graph.nodes import is_backward, is_tensor, value
 from fp8_inductor.passes.graph.transaction import transaction
 from fp8_inductor.passes.lower.choose import KERNEL, choose_kernels
 from fp8_inductor.passes.plan.decision import Decision
-from fp8_inductor.passes.plan.describe import describe_left, describe_other
+from fp8_inductor.passes.plan.describe import describe_left
 from fp8_inductor.passes.plan.devices import target_for
+from fp8_inductor.passes.plan.lengths import Lengths
+from fp8_inductor.passes.plan.other_work import describe_other
 from fp8_inductor.passes.plan.planner import Planner
 from fp8_inductor.passes.rewrite.conversion import Conversion
 from fp8_inductor.reporting.records import GraphRecord, MatmulRecord, cause_of
@@ -40,7 +43,7 @@ class Driver:
         self.options, self.inputs, self.observers = options, inputs, observers
         self.record = GraphRecord(patterns={f"{key} {glob!r}": False for key, glob in options.patterns})
         self.ran = self.only_plans = False
-        self._knows_inputs = not inputs
+        self._knows_inputs, self._lengths = not inputs, Lengths()
 
     def begin(self, graph: fx.Graph) -> None:
         self.ran = True
@@ -71,13 +74,14 @@ class Driver:
             is_used = bool(node.all_input_nodes)  # any other has been erased by now
             if is_used and node.name not in listed and (conversion.answers_for(node) or MATMUL in node.meta):
                 node.meta[MATMUL] = node.name
-                rows.append(describe_left(node, reason))
+                rows.append(describe_left(node, reason, target_for(value(node).device, self.options)))
         self.record.matmuls += rows
 
     def _plan_and_rewrite(self, graph: fx.Graph, conversion: Conversion) -> list[MatmulRecord]:
         weights = find_weights(graph, locate_inputs(graph, self.inputs))
         linears, neighbours = conversion.match(graph, weights)
-        decisions = Planner(graph, neighbours, weights, conversion.narrow(self.options), conversion).plan(linears)
+        planner = Planner(graph, neighbours, weights, conversion.narrow(self.options), conversion)
+        decisions = planner.plan(linears, self._lengths)
         rows = conversion.describe(decisions)
         self._note_patterns([name for linear in linears for name in linear.names])
         for matmul in (matmul for linear in linears for matmul in linear.matmuls):
@@ -104,7 +108,8 @@ class Driver:
                 row.kernel, row.swizzle = str(choice), choice.swizzle
 
     def list_other_work(self, graph: fx.Graph) -> None:
-        self.record.other += describe_other(graph)
+        self.record.other += describe_other(graph, lambda device: target_for(device, self.options))
+        self.record.scope, self.record.replayed = self._lengths.note, bool(inductor_config.triton.cudagraphs)
 
     def finish(self) -> None:
         """A subgraph's inputs are never described. If no graph's were, torch has changed."""

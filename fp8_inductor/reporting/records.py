@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, TypeVar
+
+_Record = TypeVar("_Record")
 
 
 @dataclass
@@ -21,6 +23,16 @@ class OperandRecord:
     def __str__(self) -> str:
         bound = f" <= {self.bound}" if self.bound else ""
         return f"{self.name} {self.scale_source}{' (guarded)' * self.guarded}{bound}"
+
+
+@dataclass
+class Estimate:
+    """Seconds by the cost rule, at the example's sizes, with the passes over memory that surround a matmul."""
+
+    before: float
+    after: float
+    host: float = 0.0  # to launch its kernels
+    savings: dict[str, float] = field(default_factory=dict)  # by what the user could change
 
 
 @dataclass
@@ -42,6 +54,12 @@ class MatmulRecord:
     estimated_gain: float | None = None
     source: str = ""
     node: str = ""
+    estimate: Estimate | None = None
+
+    @property
+    def is_trivial(self) -> bool:
+        """An outer product, such as rotary embeddings make of their positions, sums nothing."""
+        return self.role == "forward" and self.shape[2] == 1 and not self.fp8
 
 
 @dataclass
@@ -51,6 +69,8 @@ class OpRecord:
     module: str
     op: str
     reason: str
+    flops: int = 0  # with its backward's; 0 where they are not known
+    estimate: Estimate | None = None
 
 
 @dataclass
@@ -60,6 +80,9 @@ class GraphRecord:
     patterns: dict[str, bool] = field(default_factory=dict)  # each glob, and whether it matched
     notices: list[str] = field(default_factory=list)  # said once per process
     faults: list[str] = field(default_factory=list)  # fallbacks, which fp8.strict turns into errors
+    scope: str = ""  # a note on which batches it serves
+    replayed: bool = False  # by CUDA graphs
+    calls: int = 0
 
     def check(self, strict: bool) -> None:
         if self.faults and strict:
@@ -67,11 +90,23 @@ class GraphRecord:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> GraphRecord:
-        matmuls = [
-            MatmulRecord(**{**row, "operands": [OperandRecord(**operand) for operand in row["operands"]]})
-            for row in data["matmuls"]
-        ]
-        return cls(**{**data, "matmuls": matmuls, "other": [OpRecord(**row) for row in data["other"]]})
+        """Raises TypeError or KeyError for anything but what `asdict` makes."""
+        return replace(_rebuilt(cls, data), calls=0)
+
+
+_NESTED = {"matmuls": MatmulRecord, "other": OpRecord, "operands": OperandRecord, "estimate": Estimate}
+
+
+def _rebuilt(kind: type[_Record], data: dict[str, Any]) -> _Record:
+    held = {}
+    for each in fields(kind):  # type: ignore[arg-type]
+        given, inner = data[each.name], _NESTED.get(each.name)
+        if given is None and "None" not in str(each.type):
+            raise TypeError(f"{each.name} is null")
+        if inner and given is not None:
+            given = [_rebuilt(inner, row) for row in given] if isinstance(given, list) else _rebuilt(inner, given)
+        held[each.name] = given
+    return kind(**held)
 
 
 def cause_of(error: BaseException) -> str:

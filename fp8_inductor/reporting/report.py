@@ -1,12 +1,15 @@
 """The report: what was converted, what was not, and why."""
 
+import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from fp8_inductor.internals import counters
 from fp8_inductor.reporting.records import GraphRecord
+from fp8_inductor.reporting.summary import summarize
+from fp8_inductor.reporting.tables import Row, fitted, fold, wrapped
 
 _NOTHING_COMPILED = (
     "Nothing has been compiled with the fp8 backend, so nothing ran in FP8. Compiling happens at the first call, and "
@@ -17,14 +20,11 @@ _GRAPH_BROKEN = (
     "TORCH_LOGS=graph_breaks says where."
 )
 _LIMIT_REACHED = (
-    "A function reached Dynamo's recompile limit: calls that fit none of its graphs now run uncompiled, without FP8. "
-    "Compile with dynamic=True, or raise torch._dynamo.config.recompile_limit. TORCH_LOGS=recompiles gives the causes."
+    "A function reached Dynamo's recompile limit: calls that fit none of its graphs now run uncompiled. Blocks that are "
+    "compiled one by one need a graph each while a cache is on: pass use_cache=False, or raise "
+    "torch._dynamo.config.recompile_limit past the number of layers times the number of shapes. For sizes that keep "
+    "changing, compile with dynamic=True. TORCH_LOGS=recompiles gives the causes."
 )
-
-
-def aligned(table: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return ["  ".join(cell.ljust(n) for cell, n in zip(row, widths, strict=True)).rstrip() for row in table]
 
 
 class Report:
@@ -38,17 +38,14 @@ class Report:
         return [pattern for pattern in patterns if not any(graph.patterns.get(pattern) for graph in self._graphs)]
 
     def _notes(self) -> list[str]:
-        notes = [note for graph in self._graphs for note in (*graph.notices, *graph.faults)]
+        notes = [note for graph in self._graphs for note in (*graph.notices, *graph.faults, graph.scope) if note]
         notes += [f"{pattern} matched no linear." for pattern in self._unmatched()]
         return list(dict.fromkeys([*notes, *self._extra_notes]))
 
     def closing(self) -> list[str]:
         """The lines under the table."""
-        matmuls = [row for graph in self._graphs for row in graph.matmuls]
-        converted = [row for row in matmuls if row.fp8]
-        share = sum(row.flops for row in converted) / max(1, sum(row.flops for row in matmuls))
-        summary = f"{len(converted)} of {len(matmuls)} matmuls run in FP8: {share:.0%} of their work."
-        return [*([summary] if self._graphs else []), *self._notes()]
+        summary = summarize(self._graphs).lines(uncompiled=_LIMIT_REACHED in self._extra_notes)
+        return [*(summary if self._graphs else []), *self._notes()]
 
     def to_dict(self) -> dict[str, Any]:
         numbered = list(enumerate(self._graphs, self._first))
@@ -56,18 +53,20 @@ class Report:
             "graphs": len(self._graphs),
             "matmuls": [{**asdict(row), "graph": i} for i, graph in numbered for row in graph.matmuls],
             "other": [{**asdict(row), "graph": i} for i, graph in numbered for row in graph.other],
+            "summary": asdict(summarize(self._graphs)),
             "unmatched_patterns": self._unmatched(),
             "notes": self._notes(),
         }
 
     def __str__(self) -> str:
-        table = [("graph", "module", "role", "M x N x K", "FP8", "scales, or why not")]
+        rows: list[Row] = []
         for i, graph in enumerate(self._graphs, self._first):
-            for row in graph.matmuls:
+            for row in (row for row in graph.matmuls if not row.is_trivial):
                 sizes, detail = " x ".join(map(str, row.shape)), "; ".join(map(str, row.operands)) or row.reason
-                table.append((str(i), row.module, row.role, sizes, "yes" if row.fp8 else "no", detail))
-            table += [(str(i), row.module, "", "", "no", row.reason) for row in graph.other]
-        return "\n".join([*(aligned(table) if len(table) > 1 else []), *self.closing()])
+                rows.append((str(i), row.module, row.role, sizes, "yes" if row.fp8 else "no", detail))
+            rows += [(str(i), row.module, "", "", "no", row.reason) for row in graph.other]
+        header = ("graph", "module", "role", "M x N x K", "FP8", "scales, or why not")
+        return "\n".join([*(fitted([header, *fold(rows)]) if rows else []), *wrapped(self.closing())])
 
     __repr__ = __str__
 
@@ -80,6 +79,15 @@ def _mishaps() -> Counter[str]:
     """How often Dynamo has left code uncompiled, by note. It tells no backend of that, and never resets its counts."""
     limits = sum(count for message, count in counters["unimplemented"].items() if "recompile limit" in message)
     return Counter({_LIMIT_REACHED: limits, _GRAPH_BROKEN: sum(counters["graph_break"].values())})
+
+
+def counted(run: Callable[..., Any], record: GraphRecord) -> Callable[..., Any]:
+    @functools.wraps(run)
+    def counting(*args: Any) -> Any:
+        record.calls += 1
+        return run(*args)
+
+    return counting
 
 
 def reset() -> None:

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from fp8_inductor.inspect.diff.folding import folded
+from fp8_inductor.reporting.folding import folded
 
 
 def titles(output):

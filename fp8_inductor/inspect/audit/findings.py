@@ -9,7 +9,8 @@ from typing import Any
 
 from fp8_inductor.inspect.audit.nonfinite import Origin
 from fp8_inductor.inspect.tracing import Trace
-from fp8_inductor.reporting.report import Report, aligned
+from fp8_inductor.reporting.report import Report
+from fp8_inductor.reporting.tables import aligned
 
 Row = dict[str, Any]
 Rows = Sequence[Row]

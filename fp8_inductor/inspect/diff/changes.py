@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from fp8_inductor.inspect.diff.folding import folded, without_numbers
 from fp8_inductor.inspect.diff.snapshot import Label, Step
 from fp8_inductor.inspect.diff.watch import History, Stage
 from fp8_inductor.names import matches
 from fp8_inductor.passes.pipeline import CONVERSIONS
+from fp8_inductor.reporting.folding import folded, without_numbers
 from fp8_inductor.reporting.records import GraphRecord, MatmulRecord
 
 PASSES = (*(conversion.name for conversion in CONVERSIONS), "fuse")

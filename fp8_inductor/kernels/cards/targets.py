@@ -1,5 +1,6 @@
 """The GPUs that a plan can be made for, and the rates that the cost rule needs."""
 
+import re
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +14,7 @@ class Target:
     bf16_flops: float  # sustained, per second
     bandwidth: float  # bytes per second that a copy moves
     shared_memory: int  # the most bytes that one program can have
+    megahertz: int  # its multiprocessors' highest clock
 
     @property
     def has_fp8(self) -> bool:
@@ -27,24 +29,34 @@ class Target:
 TARGETS = {
     target.name: target
     for target in (
-        Target("h200", (9, 0), 132, 690e12, 3.9e12, 227 << 10),
-        Target("h100", (9, 0), 132, 690e12, 2.75e12, 227 << 10),
-        Target("b200", (10, 0), 148, 1550e12, 6.5e12, 227 << 10),
-        Target("l40s", (8, 9), 142, 250e12, 0.7e12, 99 << 10),
-        Target("a100", (8, 0), 108, 220e12, 1.65e12, 163 << 10),
+        Target("h200", (9, 0), 132, 690e12, 3.9e12, 227 << 10, 1980),
+        Target("h100", (9, 0), 132, 690e12, 2.75e12, 227 << 10, 1980),
+        Target("b200", (10, 0), 148, 1550e12, 6.5e12, 227 << 10, 1965),
+        Target("l40s", (8, 9), 142, 250e12, 0.7e12, 99 << 10, 2520),
+        Target("a100", (8, 0), 108, 220e12, 1.65e12, 163 << 10, 1410),
     )
 }
 
 
+_COPY_RATE = 0.815  # of what the memory's clock and bus allow
+# Cards whose tensor cores do less in a cycle than their architecture's, by a word of their name.
+_THROTTLED = {"h20": 0.25, "geforce": 0.5}
+
+
 def detect(device: torch.device) -> Target:
-    """The card behind a CUDA device, with the rates of the nearest known one."""
+    """The card behind a CUDA device. Its rates are the nearest known card's, scaled by what this one says it has."""
     card = torch.cuda.get_device_properties(device)
     # ROCm also calls its devices "cuda", and its numbering would pass for Hopper's.
     capability = (0, 0) if torch.version.hip else (card.major, card.minor)
     named = [target for name, target in TARGETS.items() if name in card.name.lower()]
     like = named[0] if named else TARGETS[{9: "h100", 10: "b200"}.get(card.major, "l40s")]
     shared = getattr(card, "shared_memory_per_block_optin", like.shared_memory)  # ROCm's cards do not say
-    return Target(card.name, capability, card.multi_processor_count, like.bf16_flops, like.bandwidth, shared)
+    megahertz = getattr(card, "clock_rate", 0) // 1000 or like.megahertz
+    cycles = card.multi_processor_count * megahertz / (like.multiprocessors * like.megahertz)
+    throttle = min(_THROTTLED.get(word, 1.0) for word in re.split(r"\W", card.name.lower()))
+    peak = 2e3 * getattr(card, "memory_clock_rate", 0) * getattr(card, "memory_bus_width", 0) / 8
+    rates = like.bf16_flops * cycles * throttle, _COPY_RATE * peak or like.bandwidth
+    return Target(card.name, capability, card.multi_processor_count, *rates, shared, megahertz)
 
 
 def card_of(device: torch.device) -> Target | None:

@@ -10,12 +10,14 @@ from pathlib import Path
 import torch
 
 from fp8_inductor.internals import inductor_config
+from fp8_inductor.kernels.cards.targets import TARGETS
 
 TABLE_VERSION = 1
 HOPPER_TABLE = Path(__file__).with_name("hopper.json")
 SWIZZLES = (4, 8, 16, 32)
 FEW_TOKENS = 128
 DEEPEST_EPILOGUE = 4096  # past this K, the library's lead outweighs the pass that an epilogue saves
+_LONGEST_SIDE = 256  # of a block that TMA loads
 _NEAR = 1.0  # the farthest that a table's entry reaches: log2 of the ratio, summed over M, N and K
 
 Shape = tuple[int, int, int]
@@ -90,7 +92,7 @@ def write_table(path: str | Path, card: str, entries: Sequence[Entry]) -> None:
 
 
 @functools.cache
-def _parse_table(text: str) -> tuple[Entry, ...]:
+def _parse_table(text: bytes) -> tuple[Entry, ...]:
     table = json.loads(text)
     if table["version"] != TABLE_VERSION:
         raise ValueError(f"its version is {table['version']!r}, and this release reads version {TABLE_VERSION}")
@@ -103,12 +105,19 @@ def _parse_table(text: str) -> tuple[Entry, ...]:
             raise ValueError(f"the entry for {entry.shape} needs three sizes, and positive whole numbers throughout")
         if any(n & (n - 1) for n in powers) or tile.parts > 2:
             raise ValueError(f"the entry for {entry.shape} needs powers of 2 as its tile, and at most 2 parts")
+        for name, flag in (("library", entry.library), ("tma", tile.tma)):
+            if not isinstance(flag, bool):
+                raise ValueError(f"the entry for {entry.shape} needs true or false as {name!r}, not {flag!r}")
+        if max(tile.m, tile.n) > _LONGEST_SIDE or (tile.m + tile.n) * tile.k > TARGETS["h100"].shared_memory:
+            raise ValueError(
+                f"the entry for {entry.shape} has a tile of {tile.m}x{tile.n}x{tile.k}, which no card fits"
+            )
     return entries
 
 
 def read_table(path: str | Path) -> tuple[Entry, ...]:
     try:
-        return _parse_table(Path(path).read_text())
+        return _parse_table(Path(path).read_bytes())
     except KeyError as error:
         raise ValueError(f"Cannot use the tuning table {path}: it lacks the key {error}.") from error
     except (OSError, ValueError, TypeError) as error:

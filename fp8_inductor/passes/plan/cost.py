@@ -1,11 +1,13 @@
 """The cost rule: estimates of a linear's time on the device, and of a graph's on the host, with and without FP8."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from fp8_inductor.kernels.cards.targets import Target
 from fp8_inductor.kernels.matmul import summed
+from fp8_inductor.options import ROLES
 
 # Measured on an H200: docs/performance.md.
 _FP8_SPEEDUP = 1.8
@@ -40,39 +42,50 @@ class Work:
     looped: bool = False  # a batch that goes through the library, which takes one matrix at a time
 
 
-def _cost(work: Work, target: Target, *, fp8: bool, training: bool) -> tuple[float, float]:
+def _elements(work: Work) -> tuple[int, int, int]:
+    """Of the input, the weight and the output."""
+    tokens, matrices = work.batch * work.tokens, work.batch
+    return tokens * work.inputs, matrices * work.outputs * work.inputs, tokens * work.outputs
+
+
+def _passes(work: Work, role: str, fp8: bool) -> list[tuple[float, float]]:
+    """The launches and bytes of each pass that FP8, or a weight in FP8, adds to a matmul."""
+    (x, w, y), cast = _elements(work), work.itemsize + 1
+    if not fp8:
+        return [(1, cast * w)] if work.stored and role == "forward" else []
+    passes: list[tuple[float, float]] = [(2, 0)] if work.looped else []  # both scales move to aligned addresses
+    if role == "forward":
+        passes += [] if work.fused_input else [(1 / work.siblings, cast * x / work.siblings)]
+        return passes + ([] if work.stored else [(1, cast * w)])
+    if role == "dgrad":
+        return [*passes, (1, cast * w), (0, work.itemsize * y / 2)]  # the weight's second cast, and the gradient's
+    return [*passes, (1, 2 * y), (2 / work.siblings, cast * x / work.siblings)]  # transposes, and the common scale
+
+
+def role_cost(work: Work, target: Target, role: str, fp8: bool) -> tuple[float, float]:
     """Seconds on the device, and launches."""
-    training &= work.trainable
-    sizes = work.tokens * work.inputs, work.outputs * work.inputs, work.tokens * work.outputs
-    x, w, y = (work.batch * size for size in sizes)
+    x, w, y = _elements(work)
+    fp8 &= not (work.grouped and role == "wgrad")  # which stays in high precision
+    read, written = {"forward": (x + w, y), "dgrad": (y + w, x), "wgrad": (x + y, w)}[role]
     rate = target.bf16_flops * (_GROUPED_RATE if work.grouped else 1)
     plain_speed = 1 / _FP32_SLOWDOWN if work.itemsize == 4 else 1
+    rate *= (_GROUPED_SPEEDUP if work.grouped else _FP8_SPEEDUP) if fp8 else plain_speed
+    moved = read * (1 if fp8 else work.itemsize) + written * work.itemsize
+    calls = work.batch if fp8 and work.looped else 1  # each matrix has its own start and tail
+    matmul = calls * _MATMUL_SECONDS + max(2 * w * work.tokens / rate, moved / target.bandwidth)
+    passes = _passes(work, role, fp8)
+    launches = sum(count for count, _ in passes)
+    device = matmul + launches * _KERNEL_SECONDS + sum(size for _, size in passes) / target.bandwidth
+    return device, calls + launches + 1  # Models run about one other kernel for each matmul.
 
-    def seconds(read: int, written: int, in_fp8: bool) -> float:
-        speedup = (_GROUPED_SPEEDUP if work.grouped else _FP8_SPEEDUP) if in_fp8 else plain_speed
-        moved = read * (1 if in_fp8 else work.itemsize) + written * work.itemsize
-        return _MATMUL_SECONDS + max(2 * w * work.tokens / (rate * speedup), moved / target.bandwidth)
 
-    # The experts' weight gradient stays in high precision.
-    matmuls = [(x + w, y, fp8), *([(y + w, x, fp8), (x + y, w, fp8 and not work.grouped)] if training else [])]
-    # Each further matrix has its own start and tail.
-    calls = len(matmuls) * (work.batch - 1) if fp8 and work.looped else 0
-    extra: list[tuple[float, float]] = []  # launches, bytes
-    cast = work.itemsize + 1
-    if fp8:
-        extra += [(2 * len(matmuls), 0)] if work.looped else []  # both operands' scales move to aligned addresses
-        extra += [] if work.fused_input else [(1 / work.siblings, cast * x / work.siblings)]
-        extra += [] if work.stored else [(1, cast * w)]
-        if training:
-            extra += [(1, cast * w), (0, work.itemsize * y / 2)]  # the weight's second cast, and the gradient's
-        if training and not work.grouped:
-            extra += [(1, 2 * y), (2 / work.siblings, cast * x / work.siblings)]  # transposes, and the common scale
-    elif work.stored:
-        extra += [(1, cast * w)]
-    launches = sum(count for count, _ in extra)
-    device = sum(seconds(*matmul) for matmul in matmuls) + calls * _MATMUL_SECONDS + launches * _KERNEL_SECONDS
-    # Models run about one other kernel for each matmul.
-    return device + sum(moved for _, moved in extra) / target.bandwidth, 2 * len(matmuls) + calls + launches
+def _cost(work: Work, target: Target, *, fp8: bool, training: bool) -> tuple[float, float]:
+    costs = [role_cost(work, target, role, fp8) for role in (ROLES if training and work.trainable else ROLES[:1])]
+    return sum(seconds for seconds, _ in costs), sum(launches for _, launches in costs)
+
+
+def host_seconds(launches: float) -> float:
+    return _CALL_SECONDS + launches * _LAUNCH_SECONDS
 
 
 def epilogue_pays(shape: tuple[int, int, int], role: str, stored: bool, target: Target) -> bool:
@@ -111,29 +124,25 @@ def affordable(candidates: Sequence[Work], others: Sequence[Work], target: Targe
 
     `others` are the graph's linears that stay as they are.
     """
+    counts = Counter(candidates)
 
-    def total(works: Sequence[Work], training: bool) -> list[float]:
-        costs = [_cost(work, target, fp8=False, training=training) for work in works]
-        return [sum(cost[0] for cost in costs), sum(cost[1] for cost in costs)]
+    def total(works: Iterable[Work], fp8: bool, training: bool) -> tuple[float, float]:
+        costs = [(count, _cost(work, target, fp8=fp8, training=training)) for work, count in Counter(works).items()]
+        return sum(count * cost[0] for count, cost in costs), sum(count * cost[1] for count, cost in costs)
 
-    def change(work: Work, training: bool) -> list[float]:
-        before, after = (_cost(work, target, fp8=fp8, training=training) for fp8 in (False, True))
-        return [after[0] - before[0], after[1] - before[1]]
+    def saved(kinds: Sequence[Work], training: bool) -> float:
+        """It must be worthwhile beside their own time: a head that dwarfs them makes them no slower."""
+        taken = [work for work in kinds for _ in range(counts[work])]
+        device, launches = whole[training]
+        before, after = total(taken, False, training), total(taken, True, training)
+        in_fp8 = max(device + after[0] - before[0], host_seconds(launches + after[1] - before[1]))
+        seconds = max(device, host_seconds(launches)) - in_fp8
+        return seconds if seconds >= before[0] * (1 - 1 / WORTHWHILE) else -math.inf
 
-    def seconds(device: float, launches: float) -> float:
-        return max(device, _CALL_SECONDS + launches * _LAUNCH_SECONDS)
-
+    whole = {training: total([*candidates, *others], False, training) for training in (False, True)}
     # Equal linears are taken together, those that save the most first.
-    kinds = sorted(dict.fromkeys(candidates), key=lambda work: change(work, True)[0])
-    totals = {training: total([*candidates, *others], training) for training in (False, True)}
-    plain = {training: seconds(*sums) for training, sums in totals.items()}
-    best, taken = WORTHWHILE, 0
-    for count, kind in enumerate(kinds, start=1):
-        for training, sums in totals.items():
-            changes = (candidates.count(kind) * each for each in change(kind, training))
-            sums[:] = map(sum, zip(sums, changes, strict=True))
-        gain = min(plain[training] / seconds(*sums) for training, sums in totals.items())
-        if gain >= best:
-            best, taken = gain, count
+    kinds = sorted(counts, key=lambda work: total([work], True, True)[0] - total([work], False, True)[0])
+    savings = [0, *(min(saved(kinds[: count + 1], mode) for mode in whole) for count in range(len(kinds)))]
+    taken = kinds[: savings.index(max(savings))]
     # What adds no launches costs the host nothing.
-    return [work in kinds[:taken] or work.stored for work in candidates]
+    return [work in taken or work.stored for work in candidates]

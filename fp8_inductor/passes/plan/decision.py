@@ -6,6 +6,7 @@ from torch import fx
 
 from fp8_inductor.kernels.cards.targets import Target
 from fp8_inductor.passes.match.linears import Linear, Matmul
+from fp8_inductor.passes.plan.cost import Work
 from fp8_inductor.passes.plan.scales import Scale
 
 
@@ -14,6 +15,9 @@ class Decision:
     linear: Linear
     target: Target | None  # None on a CPU that stands for no GPU
     reasons: dict[str, str] = field(default_factory=dict)  # by role: why it is left alone, or ""
+    remedies: dict[str, str] = field(default_factory=dict)  # by role: what would lift that reason, if anything
+    work: Work | None = None  # at the example's sizes
+    storable: bool = False  # only its speed may be against it, and its weight is a parameter
     gain: float | None = None
     scales: dict[str, Scale] = field(default_factory=dict)  # by operand
     fast: dict[str, bool] = field(default_factory=dict)  # by role: accumulate without promotion

@@ -5,21 +5,17 @@ from collections.abc import Callable, Sequence
 
 from torch import fx
 
+from fp8_inductor.kernels.cards.targets import Target
 from fp8_inductor.kernels.formats import E4M3
 from fp8_inductor.passes.graph.nodes import Size, hint, is_backward, is_checkpointed, size_expr, value
 from fp8_inductor.passes.graph.source import module_name, source_line
 from fp8_inductor.passes.match.linears import Matmul, operands, stored_weight
 from fp8_inductor.passes.match.producers import producer
+from fp8_inductor.passes.plan import estimate
 from fp8_inductor.passes.plan.decision import Decision
-from fp8_inductor.reporting.records import MatmulRecord, OperandRecord, OpRecord
+from fp8_inductor.reporting.records import MatmulRecord, OperandRecord
 
 _OPERANDS = {"forward": ("input", "weight"), "dgrad": ("grad_output", "weight"), "wgrad": ("grad_output", "input")}
-_OPAQUE = {
-    "scaled_dot_product": "fused attention",
-    "flex_attention": "fused attention",
-    "grouped_mm_": "grouped matmul: only torch's own, on bf16 weights, is converted",
-    "convolution": "convolution",
-}
 
 
 def _size(size: Size) -> int | str:
@@ -64,6 +60,10 @@ def _describe(decision: Decision, matmul: Matmul, made_by: Callable[[fx.Node], s
     record.source, record.node = source_line(linear.node), matmul.node.name
     record.estimated_gain = decision.gain and round(decision.gain, 2)
     record.kept_bytes = _kept_bytes(decision) if matmul.role == "wgrad" else None
+    if decision.target and decision.work:
+        remedy = decision.remedies.get(matmul.role, "")
+        storable = decision.storable and all(each.role != "wgrad" for each in linear.matmuls)
+        record.estimate = estimate.of_matmul(decision.work, decision.target, matmul.role, not reason, remedy, storable)
     if reason:
         return record
     record.operands = [_operand(decision, matmul, name, made_by) for name in _OPERANDS[matmul.role]]
@@ -82,21 +82,12 @@ def describe(decisions: Sequence[Decision]) -> list[MatmulRecord]:
     return [_describe(decision, matmul, made_by) for decision in decisions for matmul in decision.linear.matmuls]
 
 
-def describe_left(node: fx.Node, reason: str) -> MatmulRecord:
+def describe_left(node: fx.Node, reason: str, target: Target | None) -> MatmulRecord:
     """A matmul that no plan covers. Its role is a guess: a weight gradient's left operand is transposed."""
     left, right = operands(node)
     sizes = (left.rows, right.rows, left.columns)
     role = "forward" if not is_backward(node) else "wgrad" if left.transposed else "dgrad"
     flops = hint(2 * value(node).numel() * left.columns)
-    name, where = module_name(node) or node.name, source_line(node)
-    return MatmulRecord(name, role, [*map(_size, sizes)], False, reason, flops=flops, source=where, node=node.name)
-
-
-def describe_other(graph: fx.Graph) -> list[OpRecord]:
-    return [
-        OpRecord(module_name(node), str(node.target), reason)
-        for node in graph.nodes
-        if node.op == "call_function" and not is_backward(node)
-        for word, reason in _OPAQUE.items()
-        if word in str(node.target)
-    ]
+    record = MatmulRecord(module_name(node) or node.name, role, [*map(_size, sizes)], False, reason, flops=flops)
+    record.source, record.node, record.estimate = source_line(node), node.name, estimate.of_other(flops, target)
+    return record

@@ -21,9 +21,17 @@ def device_obstacle(device: torch.device, target: Target | None, graph_has_gpu: 
     return next((f"{card.name} has no FP8 units" for card in cards if not card.has_fp8), "")
 
 
-def check_devices(module: fx.GraphModule, record: GraphRecord) -> None:
+def _matrices(module: fx.GraphModule) -> list[torch.Tensor]:
     examples = [node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder")]
-    tensors = [example for example in examples if isinstance(example, torch.Tensor) and example.dim() >= 2]
+    return [example for example in examples if isinstance(example, torch.Tensor) and example.dim() >= 2]
+
+
+def is_on_a_gpu(module: fx.GraphModule) -> bool:
+    return any(tensor.is_cuda for tensor in _matrices(module))
+
+
+def check_devices(module: fx.GraphModule, record: GraphRecord) -> None:
+    tensors = _matrices(module)
     cards = [detect(device) for device in {tensor.device for tensor in tensors if tensor.is_cuda}]
     on_cpu = [tensor for tensor in tensors if tensor.is_cpu and tensor.is_floating_point()]
     for card in cards:

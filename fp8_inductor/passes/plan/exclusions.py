@@ -26,6 +26,7 @@ from fp8_inductor.passes.match.linears import Linear
 from fp8_inductor.passes.match.producers import producer
 from fp8_inductor.passes.match.uses import Use, find_updates, find_uses
 
+HEAD = "output head over a vocabulary"
 _GRAD_CALL = "_autograd_grad"  # as torch.func.grad is traced
 _LAYER_CALLS = ("linear", "Linear", _GRAD_CALL)
 _MOST_EXPERTS_UNSEEN = 512  # for a router that nothing but its size gives away
@@ -138,7 +139,7 @@ class Exclusions:
         if not _has_weight(linear) and producer(linear.input.node) != "softmax":
             return "neither operand is a weight"
         if self._is_head(linear):
-            return "output head over a vocabulary"
+            return HEAD
         if self._is_router(linear):
             return "expert router: its output reaches a top-k"
         if is_adapter_name(linear.module) or linear.node in self._adapters:

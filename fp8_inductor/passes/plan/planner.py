@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 from torch import fx
@@ -21,11 +22,14 @@ from fp8_inductor.passes.match.producers import producer
 from fp8_inductor.passes.plan import cost
 from fp8_inductor.passes.plan.decision import Decision
 from fp8_inductor.passes.plan.devices import device_obstacle, target_for
-from fp8_inductor.passes.plan.exclusions import Exclusions, obstacle
+from fp8_inductor.passes.plan.exclusions import HEAD, Exclusions, obstacle
 from fp8_inductor.passes.plan.keep import KeptValues
+from fp8_inductor.passes.plan.lengths import Lengths, Measure
 from fp8_inductor.passes.plan.scales import choose_scale
+from fp8_inductor.reporting.summary import CUDA_GRAPHS
 
-_HOST_BOUND = "FP8 would be slower: its extra launches outlast this graph's work, unless CUDA graphs replay them"
+_SLOWER = "FP8 would be slower on {tokens} tokens, or no faster: an estimated {gain:.2f}x"
+_HOST_BOUND = "FP8 would be slower on {tokens} tokens: its extra launches outlast this graph's work without CUDA graphs"
 
 
 class Terms(Protocol):
@@ -61,10 +65,12 @@ class Planner:
         self._exclusions = Exclusions(graph, neighbours, weights)
         self._siblings = Counter(identity(linear.input.node) for linear in neighbours)
         self._has_gpu = any(value(linear.node).is_cuda for linear in neighbours)
+        self._works: dict[fx.Node, cost.Work] = {}
+        self._measure: Measure = hint
 
-    def plan(self, linears: Sequence[Linear]) -> list[Decision]:
+    def plan(self, linears: Sequence[Linear], lengths: Lengths) -> list[Decision]:
         decisions = [self._decide(linear) for linear in linears]
-        self._spare_the_host(decisions)
+        self._judge_speed([each for each in decisions if each.converted and each.target], lengths)
         active = [decision for decision in decisions if decision.converted]
         matmuls = {matmul.node: (decision, matmul) for decision in active for matmul in decision.converted}
         prover = Prover(self._graph, self._weights, lambda n: n in matmuls and self._may_write_fp8(*matmuls[n]))
@@ -85,7 +91,14 @@ class Planner:
             self._join(decisions, role, casting)
         return decisions
 
-    def _work(self, linear: Linear) -> cost.Work:
+    def _work(self, linear: Linear, measure: Measure | None = None) -> cost.Work:
+        if linear.node not in self._works:
+            self._works[linear.node] = self._work_in_example(linear)
+        measure = measure or self._measure
+        batch = measure(linear.batch) if linear.is_batched else 1
+        return replace(self._works[linear.node], batch=batch, tokens=measure(linear.sizes[0]))
+
+    def _work_in_example(self, linear: Linear) -> cost.Work:
         tokens, outputs, inputs = (hint(size) for size in linear.sizes)
         target = target_for(value(linear.node).device, self._options)
         has_template = not table.TEMPLATE.refusal(table.Problem((tokens, outputs, inputs)), target, self._picker)
@@ -107,35 +120,61 @@ class Planner:
         return self._options.force or _selected(self._options.include, linear) is not None
 
     def _decide(self, linear: Linear) -> Decision:
+        """All but the question of speed."""
         options, device = self._options, value(linear.node).device
         decision = Decision(linear, target_for(device, options))
-        skipped = _selected(options.skip, linear)
-        reason = device_obstacle(device, decision.target, self._has_gpu)
-        reason = reason or (f"matches {skipped!r} in fp8.skip" if skipped else "") or obstacle(linear)
-        if not reason and not _selected(options.include, linear):
-            reason = self._exclusions.reason(linear)
-        if not reason and decision.target:
-            decision.gain = cost.device_gain(self._work(linear), decision.target)
-            if decision.gain < cost.WORTHWHILE and not self._is_forced(linear):
-                reason = f"FP8 would be slower, or no faster: an estimated {decision.gain:.2f}x"
+        skipped, unfit = _selected(options.skip, linear), device_obstacle(device, decision.target, self._has_gpu)
+        ruled_out = unfit or obstacle(linear)
+        excluded = "" if ruled_out or _selected(options.include, linear) else self._exclusions.reason(linear)
+        reason = unfit or (f"matches {skipped!r} in fp8.skip" if skipped else "") or ruled_out or excluded
+        remedy = f"fp8.include=[{linear.module!r}]" if reason == HEAD else ""
+        remedy = "an empty fp8.skip" if skipped and not (ruled_out or excluded) else remedy
         for matmul in linear.matmuls:
             left_out = "" if matmul.role in options.roles else f"fp8.roles leaves out {matmul.role}"
-            refusal = reason or left_out or self._terms.refuse(linear, matmul, decision.target, options)
-            decision.reasons[matmul.role] = refusal
+            refusal = "" if ruled_out else self._terms.refuse(linear, matmul, decision.target, options)
+            decision.reasons[matmul.role] = reason or left_out or refusal
+            if not refusal and bool(reason) != bool(left_out):
+                decision.remedies[matmul.role] = remedy if reason else "the default fp8.roles"
+        decision.work = self._work(linear, hint)
+        decision.storable = linear.parameter is not None and not decision.reasons["forward"]
         return decision
 
-    def _spare_the_host(self, decisions: Sequence[Decision]) -> None:
-        """Leaves alone the linears whose extra launches would make the device wait for the host."""
-        candidates = [each for each in decisions if each.converted and not self._is_forced(each.linear)]
-        target = next((each.target for each in candidates if each.target), None)
-        if inductor_config.triton.cudagraphs or target is None:
-            return
-        chosen = {each.linear.node for each in candidates}
-        others = [self._work(linear) for linear in self._neighbours if linear.node not in chosen]
-        verdicts = cost.affordable([self._work(each.linear) for each in candidates], others, target)
-        for decision, affordable in zip(candidates, verdicts, strict=True):
-            if not affordable:
-                decision.reasons = dict.fromkeys(decision.reasons, _HOST_BOUND)
+    def _too_slow(self, decisions: Sequence[Decision], measure: Measure) -> dict[fx.Node, str]:
+        """The linears that would lose on the device, or whose extra launches would make it wait for the host."""
+        slow, candidates = {}, {}
+        for decision in decisions:
+            linear, target = decision.linear, decision.target
+            if target and not self._is_forced(linear):
+                work = self._work(linear, measure)
+                if cost.device_gain(work, target) < cost.WORTHWHILE:
+                    slow[linear.node] = _SLOWER
+                else:
+                    candidates[linear.node] = work
+        if candidates and target and not inductor_config.triton.cudagraphs:
+            others = [self._work(linear, measure) for linear in self._neighbours if linear.node not in candidates]
+            verdicts = cost.affordable([*candidates.values()], others, target)
+            slow |= {node: _HOST_BOUND for node, fits in zip(candidates, verdicts, strict=True) if not fits}
+        return slow
+
+    def _judge_speed(self, decisions: Sequence[Decision], lengths: Lengths) -> None:
+        def converted_at(measure: Measure) -> int:
+            slow = self._too_slow(decisions, measure)
+            sizes = [each.linear.sizes for each in decisions if each.linear.node not in slow]
+            return sum(hint(outputs) * hint(inputs) for _, outputs, inputs in sizes)
+
+        lengths.settle([decision.linear.sizes[0] for decision in decisions], converted_at)
+        self._measure = lengths.measure
+        slow = self._too_slow(decisions, self._measure)
+        for decision in decisions:
+            assert decision.target is not None
+            work = self._work(decision.linear)
+            decision.gain = cost.device_gain(work, decision.target)
+            if reason := slow.get(decision.linear.node):
+                remedy = CUDA_GRAPHS if reason == _HOST_BOUND else ""
+                decision.remedies = {matmul.role: remedy for matmul in decision.converted}
+                decision.reasons = dict.fromkeys(
+                    decision.reasons, reason.format(tokens=work.tokens, gain=decision.gain)
+                )
 
     def _is_fast(self, linear: Linear, role: str, prover: Prover) -> bool:
         if self._options.fast_accum != "auto":

@@ -1,0 +1,30 @@
+"""What each matmul adds to a step's time, and what would lower that. The report sums these, and no plan reads them."""
+
+from dataclasses import replace
+
+from fp8_inductor.kernels.cards.targets import Target
+from fp8_inductor.passes.plan import cost
+from fp8_inductor.reporting.records import Estimate
+
+# The norms, activations and sums around a matmul move its input and its output about this many times.
+_TRAFFIC = 1.5
+
+
+def _seconds(work: cost.Work, target: Target, role: str, fp8: bool) -> float:
+    elements = work.batch * work.tokens * (work.inputs / work.siblings + work.outputs)
+    return cost.role_cost(work, target, role, fp8)[0] + _TRAFFIC * elements * work.itemsize / target.bandwidth
+
+
+def of_matmul(work: cost.Work, target: Target, role: str, fp8: bool, remedy: str, storable: bool) -> Estimate:
+    """`remedy` is what would convert a matmul that is left, if anything."""
+    before, after = _seconds(replace(work, stored=False), target, role, False), _seconds(work, target, role, fp8)
+    savings = {remedy: after - _seconds(work, target, role, True)} if remedy else {}
+    if storable and not work.stored:
+        savings["quantize_weights(model)"] = after - _seconds(replace(work, stored=True), target, role, True)
+    launches = cost.role_cost(work, target, role, fp8)[1]
+    return Estimate(before, after, cost.host_seconds(launches) - cost.host_seconds(0), savings)
+
+
+def of_other(flops: float, target: Target | None) -> Estimate | None:
+    """For work that stays as it is, at the rate of a matmul in bf16."""
+    return target and Estimate(flops / target.bf16_flops, flops / target.bf16_flops)
