@@ -20,8 +20,8 @@ _GRAPH_BROKEN = (
     "TORCH_LOGS=graph_breaks says where."
 )
 _LIMIT_REACHED = (
-    "A function reached Dynamo's recompile limit: calls that fit none of its graphs now run uncompiled. Blocks that are "
-    "compiled one by one need a graph each while a cache is on: pass use_cache=False, or raise "
+    "A function reached Dynamo's recompile limit: calls that fit none of its graphs now run uncompiled. Blocks that "
+    "are compiled one by one need a graph each while a cache is on: pass use_cache=False, or raise "
     "torch._dynamo.config.recompile_limit past the number of layers times the number of shapes. For sizes that keep "
     "changing, compile with dynamic=True. TORCH_LOGS=recompiles gives the causes."
 )

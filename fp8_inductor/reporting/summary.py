@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from fp8_inductor.reporting.records import GraphRecord
+from fp8_inductor.reporting.records import GraphRecord, MatmulRecord, OpRecord
 
 CUDA_GRAPHS = "CUDA graphs (mode='reduce-overhead')"
 # A host spends up to this many times what the cost rule counts, which is only the launches around matmuls.
@@ -37,7 +37,8 @@ class Summary:
 def summarize(graphs: Sequence[GraphRecord]) -> Summary:
     """Each graph counts as often as it has run, since one block's graph may serve every layer."""
     rows = [(max(1, graph.calls), row) for graph in graphs for row in graph.matmuls if not row.is_trivial]
-    everything = [*rows, *((max(1, graph.calls), row) for graph in graphs for row in graph.other)]
+    others = [(max(1, graph.calls), row) for graph in graphs for row in graph.other]
+    everything: list[tuple[int, MatmulRecord | OpRecord]] = [*rows, *others]
     share = sum(calls * row.flops for calls, row in rows if row.fp8) / max(1, sum(c * r.flops for c, r in everything))
     summary = Summary(len(rows), sum(row.fp8 for _, row in rows), round(share, 3))
     estimates = [(calls, row.estimate) for calls, row in everything if row.estimate]

@@ -1,5 +1,8 @@
 """Spells out the ops that hold a whole transformer layer, which torch's own modules call in eval under `no_grad`."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
@@ -78,7 +81,10 @@ def _encoder_layer(
     return x
 
 
-_SPELT = {"_transformer_encoder_layer_fwd": _encoder_layer, "_native_multi_head_attention": _attention}
+_SPELT: dict[str, Callable[..., Any]] = {
+    "_transformer_encoder_layer_fwd": _encoder_layer,
+    "_native_multi_head_attention": _attention,
+}
 
 
 def open_fused_layers(module: fx.GraphModule) -> None:

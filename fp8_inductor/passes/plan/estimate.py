@@ -27,4 +27,4 @@ def of_matmul(work: cost.Work, target: Target, role: str, fp8: bool, remedy: str
 
 def of_other(flops: float, target: Target | None) -> Estimate | None:
     """For work that stays as it is, at the rate of a matmul in bf16."""
-    return target and Estimate(flops / target.bf16_flops, flops / target.bf16_flops)
+    return Estimate(flops / target.bf16_flops, flops / target.bf16_flops) if target else None

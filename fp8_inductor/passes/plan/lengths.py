@@ -1,7 +1,7 @@
 """The number of tokens at which to judge a graph with dynamic sizes.
 
-Such a graph serves every later batch, and its example may be any of them. So batches are split in two at the length from
-which FP8 pays, and each side gets a graph of its own. This is the only place where the passes add a guard.
+Such a graph serves every later batch, and its example may be any of them. So batches are split in two at the length
+from which FP8 pays, and each side gets a graph of its own. This is the only place where the passes add a guard.
 """
 
 import functools
