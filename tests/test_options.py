@@ -212,6 +212,7 @@ BAD = [
     ({"mode": "reduce_overhead"}, "Did you mean 'reduce-overhead'"),
     ({3: 1}, "Unknown option 3"),
     ({"fp8.scaling": "row"}, "Did you mean 'rowwise'"),
+    ({"fp8.scaling": "ROWWISE"}, "'ROWWISE'. Did you mean 'rowwise'"),
     ({"fp8.pow2_scales": 1}, "fp8.pow2_scales cannot be 1"),
     ({"fp8.grad_dtype": torch.float8_e5m2}, "Valid: 'e4m3', 'e5m2'"),
     ({"fp8.roles": ["forward", "wgard"]}, "Did you mean 'wgrad'"),

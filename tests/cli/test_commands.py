@@ -112,7 +112,9 @@ def test_the_target_brings_in_the_cost_rule(cli):
 
 
 def test_fold(cli):
-    assert "layers.{0..2}.down" in cli("explain", ":stack", "--fold").stdout
+    for flags in ([], ["--fold"]):
+        assert "layers.{0..2}.down" in cli("explain", ":stack", *flags).stdout
+    assert "layers.1.down" in cli("explain", ":stack", "--no-fold").stdout
 
 
 def test_a_factorys_weights_are_never_made(cli):

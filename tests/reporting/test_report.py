@@ -44,7 +44,7 @@ def test_the_table_has_a_line_for_each_matmul_and_the_share_of_work(graphs):
     _, first, second, summary, *_ = (" ".join(line.split()) for line in str(fp8_inductor.report()).splitlines())
     assert first == "0 0 forward 8 x 96 x 64 yes input measured; weight measured"
     assert second == "0 2 forward 8 x 32 x 96 no matches '2' in fp8.skip"
-    assert summary == "1 of 2 matmuls run in FP8: 67% of their work."
+    assert summary == "1 of 2 matmuls run in FP8: 67% of the compiled arithmetic."
 
 
 @pytest.mark.internals

@@ -79,12 +79,31 @@ def test_a_users_table_comes_before_the_shipped_one(tmp_path):
     assert picker.alone(Problem(shape), TARGETS["l40s"]).kernel == LIBRARY
 
 
-def test_a_table_of_version_1_opens(tmp_path):
+def typed_table(folder, encoding="utf-8", library=False, **changes):
     tile = {"m": 128, "n": 256, "k": 128, "stages": 3, "warps": 8, "swizzle": 4, "parts": 1, "resident": 1, "tma": True}
-    entry = {"shape": [512, 1024, 2048], "tile": tile, "library": False}
-    (tmp_path / "table.json").write_text(json.dumps({"version": 1, "card": "NVIDIA H200", "entries": [entry]}))
-    assert read_table(tmp_path / "table.json") == (Entry((512, 1024, 2048), Tile(128, 256, 128, 3, 8, 4), False),)
+    entry = {"shape": [512, 1024, 2048], "tile": tile | changes, "library": library}
+    (folder / "table.json").write_text(json.dumps({"version": 1, "card": "NVIDIA H200", "entries": [entry]}), encoding)
+    return folder / "table.json"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_table_of_version_1_opens(tmp_path, encoding):
+    entry = Entry((512, 1024, 2048), Tile(128, 256, 128, 3, 8, 4), False)
+    assert read_table(typed_table(tmp_path, encoding)) == (entry,)
     assert len(read_table(HOPPER_TABLE)) > 30
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"library": "false"}, "true or false as 'library'"),
+        ({"tma": 0}, "true or false as 'tma'"),
+        ({"m": 1024, "n": 1024}, "a tile of 1024x1024x128"),
+    ],
+)
+def test_a_table_that_would_mislead_is_refused(tmp_path, changes, message):
+    with pytest.raises(ValueError, match=message):
+        read_table(typed_table(tmp_path, **changes))
 
 
 @pytest.mark.gpu

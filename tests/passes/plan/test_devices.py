@@ -81,9 +81,32 @@ def test_a_gpu_converts_large_matmuls(install):
     assert_all_fp8()
 
 
-def test_a_gpu_leaves_small_matmuls_alone(install):
+@pytest.mark.parametrize(
+    ("name", "capability", "units", "megahertz", "memory", "teraflops", "terabytes"),
+    [  # The memory is its megahertz and bits. The last two are the data sheet's peaks for dense bf16 and for memory.
+        ("NVIDIA H200", (9, 0), 132, 1980, (3201, 6016), 989, 4.8),
+        ("NVIDIA H100 PCIe", (9, 0), 114, 1755, (1593, 5120), 756, 2.0),
+        ("NVIDIA H100 80GB HBM3 MIG 3g.40gb", (9, 0), 60, 1980, (2619, 2560), 989 * 60 / 132, 3.35 / 2),
+        ("NVIDIA H20", (9, 0), 78, 1980, (2619, 6144), 148, 4.0),
+        ("NVIDIA GeForce RTX 5090", (12, 0), 170, 2407, (14001, 512), 209, 1.79),
+    ],
+)
+def test_a_cards_rates_follow_its_own_properties(
+    monkeypatch, name, capability, units, megahertz, memory, teraflops, terabytes
+):
+    clocks = {"clock_rate": 1000 * megahertz, "memory_clock_rate": 1000 * memory[0], "memory_bus_width": memory[1]}
+    major, minor = capability
+    card = types.SimpleNamespace(name=name, major=major, minor=minor, multi_processor_count=units, **clocks)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_: card)
+    found = detect(torch.device("cuda"))
+    assert found.bf16_flops == pytest.approx(0.7e12 * teraflops, rel=0.1)
+    assert found.bandwidth == pytest.approx(0.81e12 * terabytes, rel=0.05)
+
+
+def test_a_gpu_leaves_small_matmuls_alone_and_says_so_once(install):
     install("NVIDIA H100 80GB HBM3")
-    assert not run_fake(lambda: Lambda(lambda m, x: m.fc(x), fc=on_card(256, 256)), 16, 256)
+    (warning,) = run_fake(lambda: Lambda(lambda m, x: m.fc(x), fc=on_card(256, 256)), 16, 256)
+    assert "Nothing that has been compiled so far runs in FP8" in warning and "on 16 tokens" in warning
     assert "slower" in reasons()["fc"]
 
 
