@@ -122,4 +122,6 @@ def load(request: Request, sizes: tuple[int, int], dtype: torch.dtype, real: boo
         else:
             with torch.device("meta"):
                 model = kind._from_config(config, dtype=dtype)
+            for weight in model.parameters():  # `torch.FloatTensor`, as in XLNet, heeds neither device nor dtype.
+                weight.data = weight.data if weight.is_meta else weight.data.to(dtype)
     return Call(model.train(request.train), (), _inputs(transformers, model, request, sizes, real, notes))

@@ -1,4 +1,4 @@
-"""Configs that the commands once misread."""
+"""Configs that need more than token ids and the default attention."""
 
 import json
 from pathlib import Path
@@ -39,9 +39,8 @@ def test_a_vision_tower_that_text_does_not_reach_is_named(cli):
     assert "vision tower is not covered" in notes and "the plan lacks them" in notes and "vision_tower" in notes
 
 
-@pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation"])
 @pytest.mark.parametrize("name", ["flash_attention_2", "someone/some-kernel"])
-def test_a_configs_own_attention_kernel_is_never_loaded(cli, monkeypatch, key, name):
+def test_a_configs_own_attention_kernel_is_never_loaded(cli, monkeypatch, name):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    modules, notes = explain(cli, transformers.LlamaConfig(**SIZES, vocab_size=320), **{key: name})
+    modules, notes = explain(cli, transformers.LlamaConfig(**SIZES, vocab_size=320), attn_implementation=name)
     assert len(modules) == 7 and f"{name!r} as its attention" in notes

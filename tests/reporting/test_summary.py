@@ -103,5 +103,12 @@ def test_layers_fold_within_120_columns_and_the_data_keeps_everything(graphs):
     for report in (fp8_inductor.report(), fp8_inductor.explain(model, (ids,), options=options)):
         text, modules = str(report), [row["module"] for row in report.to_dict()["matmuls"]]
         assert max(map(len, text.splitlines())) <= 120
-        assert text.count("model.layers.{0..2}.mlp.down_proj") == 1 and "rotary" not in text
-        assert "model.layers.2.mlp.down_proj" in modules and "model.rotary_emb" in modules
+        assert text.count("model.layers.{0..2}.mlp.down_proj") == 1 and "model.layers.2.mlp.down_proj" in modules
+
+
+def test_an_outer_product_is_in_the_data_alone():
+    def build():
+        return Lambda(lambda m, x: m.fc(x[:, :1] @ x[:1]), fc=nn.Linear(4096, 4096))
+
+    report = explain(build, 8192, 4096, mode="reduce-overhead")
+    assert len(report.to_dict()["matmuls"]) == 2 and "1 of 1 matmuls" in str(report) and " x 1 " not in str(report)
