@@ -1,6 +1,7 @@
 """Time whole steps of compiled bf16, torchao and the fp8 backend in one run.
 
     python -m bench --out steps.json
+    python -m bench --case llama8b_full:bf16,torchao_tensorwise,fp8 --case flux_graphs:bf16,fp8_stored --out whole.json
     python -m bench --workloads 'mlp_*' --contenders bf16,bf16_again,fp8 --out grid.json
     python -m bench --case 'llama8b_train:bf16,torchao*,fp8' --case dit_infer:bf16,fp8_stored --out two.json
     python -m bench --define 'library={"fp8.gemm_backend": "library"}' --contenders fp8,fp8_library --out ab.json
@@ -23,7 +24,8 @@ import torch
 from bench import results
 from bench.contenders import CONTENDERS, Contender, variants
 from bench.race import race
-from bench.worker import Settings
+from bench.whole import WHOLE
+from bench.worker import EVERYTHING, Settings
 from bench.workloads import BLOCKS, MLP_GRID, WORKLOADS
 
 DEFAULT_CONTENDERS = "bf16,torchao*,fp8,fp8_stored"
@@ -37,13 +39,17 @@ def positive(text: str) -> int:
 
 def make_parser() -> argparse.ArgumentParser:
     named = ", ".join(name for name in WORKLOADS if name not in MLP_GRID)
+    whole = ", ".join(name + "[_graphs]" * (f"{name}_graphs" in WHOLE) for name in WHOLE if "_graphs" not in name)
     grid = "mlp_w{256,1024,4096}_t{16,512,8192}_{train,infer}[_graphs]"
     parser = argparse.ArgumentParser(
         prog="python -m bench", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
     add("--out", type=Path, required=True, help="the JSON file to write; it is updated as results come in")
-    add("--workloads", help=f"from {named}, {grid} (default: those before hf_*, unless --case is given)")
+    add(
+        "--workloads",
+        help=f"from {named}, {grid}; the whole models {whole} (default: those before hf_*, unless --case is given)",
+    )
     add("--contenders", default=DEFAULT_CONTENDERS, help=f"from {', '.join(CONTENDERS)} (default: %(default)s)")
     add("--case", action="extend", nargs="+", default=[], metavar="WORKLOADS:CONTENDERS", help="may be repeated")
     add(
@@ -57,9 +63,10 @@ def make_parser() -> argparse.ArgumentParser:
     add("--live", type=positive, default=24, help="processes alive at a time; lower it if memory runs out (24)")
     add("--timeout", type=positive, default=3600, help="seconds until compiling stops and what is ready is timed")
     add("--rounds", type=positive, default=3, help="rounds of timing (3)")
-    add("--round-seconds", type=float, default=0.25, help="a round's length, within 10 to 500 steps (0.25)")
+    add("--round-seconds", type=float, default=0.25, help="a round's length, up to 500 steps (0.25)")
     add("--no-profile", action="store_true", help="time whole steps only, and not their kernels")
     add("--keep", type=Path, metavar="DIR", help="keep the compile caches, which hold the generated code, under DIR")
+    add("--commit", help="the commit to record, in a copy that git cannot describe")
     add("--device", choices=["cuda", "cpu"], default="cuda")
     add("--tiny", action="store_true", help="shrink every workload, to check the benchmark itself")
     return parser
@@ -101,7 +108,7 @@ def make_rows(args: argparse.Namespace, contenders: dict[str, Contender]) -> lis
         workloads, colon, names = case.partition(":")
         if not colon:
             raise ValueError(f"--case takes WORKLOADS:CONTENDERS, not {case!r}")
-        for workload in select(workloads, WORKLOADS, "workload"):
+        for workload in select(workloads, EVERYTHING, "workload"):
             entered.setdefault(workload, []).extend(select(names, contenders, "contender"))
     return [
         {"workload": workload, "contender": name, "options": contenders[name].options}
@@ -119,7 +126,7 @@ def main(arguments: list[str]) -> int:
         rows = make_rows(args, contenders)
         if args.device == "cuda" and not torch.cuda.is_available():
             raise ValueError("there is no GPU; --device cpu --tiny checks the benchmark without one")
-        run = results.describe_run(arguments, args.tiny)
+        run = results.describe_run(arguments, args.tiny) | ({"commit": args.commit} if args.commit else {})
         for folder in filter(None, (args.out.parent, args.keep)):
             folder.mkdir(parents=True, exist_ok=True)
         results.write(args.out, run, rows)

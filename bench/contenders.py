@@ -4,12 +4,18 @@ import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
-from bench.workloads import Workload
+
+class Workload(Protocol):
+    @property
+    def train(self) -> bool: ...
+
+    @property
+    def trains_weights(self) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -23,7 +29,7 @@ class Contender:
     inference_only: bool = False
 
     def reason_to_skip(self, workload: Workload, device: str) -> str | None:
-        if self.inference_only and workload.train:
+        if self.inference_only and workload.trains_weights:
             return "stored weights are not trained"
         if self.torchao and importlib.util.find_spec("torchao") is None:
             return "torchao is not installed; it comes with the `bench` extra"

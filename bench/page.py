@@ -3,7 +3,7 @@
     python -m bench.page docs/performance.md steps.json grid.json
 
 The text between `<!-- bench:KIND WORKLOADS -->` and `<!-- /bench -->` is replaced, and the rest is kept. KIND is speed,
-kernels, cost, grid, plot or runs. WORKLOADS is a list of globs, and is all of them if left out. Ratios are only ever
+whole, kernels, cost, grid, plot or runs. WORKLOADS is a list of globs, and is all of them if left out. Ratios are only ever
 taken within one run, so a workload that is in several files comes from the last file that timed it.
 """
 
@@ -45,6 +45,22 @@ def speed_table(rows: list[Row]) -> str:
 
     header = "Workload | Contender | Step, ms | Spread | Over bf16 | Over torchao | Error, % (output/weights/input)"
     return markdown(header, (names(row) + figures(row) for row in rows))
+
+
+def whole_table(rows: list[Row]) -> str:
+    """The backend's rows alone, each beside its rivals' figures."""
+
+    def line(row: Row) -> list[str]:
+        bf16 = next((each for each in rows if names(each) == [row["workload"], "bf16"]), {})
+        launches = row["launches"] / bf16["launches"] if "launches" in row and "launches" in bf16 else None
+        peaks = " / ".join(cell(each.get("peak_bytes"), ".1f", 2**30) for each in (row, bf16))
+        gains = (speedup(row, rows, "bf16", kernels=True), row.get("summary", {}).get("estimated_gain"))
+        kernels = " / ".join(cell(gain, ".2f") for gain in gains)
+        return [*names(row), cell(row.get("ms"), ".0f"), *ratios(row, rows), kernels, cell(launches, ".2f"), peaks]
+
+    header = "Workload | Contender | Step, ms | Over bf16 | Over torchao | In kernel time: measured / estimated"
+    header += " | Launches over bf16's | Peak GiB: ours / bf16"
+    return markdown(header, (line(row) for row in rows if row["contender"].startswith("fp8")))
 
 
 def kernels_table(rows: list[Row]) -> str:
@@ -133,7 +149,7 @@ def draw(rows: list[Row], path: Path) -> None:
     figure.savefig(path, dpi=130)
 
 
-TABLES = {"speed": speed_table, "kernels": kernels_table, "cost": cost_table, "grid": grid_table}
+TABLES = {"speed": speed_table, "whole": whole_table, "kernels": kernels_table, "cost": cost_table, "grid": grid_table}
 
 
 def latest_rows(runs: list[dict[str, Any]]) -> list[Row]:

@@ -17,11 +17,13 @@ from typing import Any
 from bench.card import LONGEST_TURN_S
 from bench.contenders import Contender
 from bench.results import Row, last_line
-from bench.worker import Settings, serve
-from bench.workloads import WORKLOADS
+from bench.whole import WHOLE
+from bench.worker import EVERYTHING, Settings, serve
 
 GRACE_S = 20
 """How long after the deadline a process with finished workloads may take to abandon its next one."""
+
+PATIENCE_S = LONGEST_TURN_S + 15
 
 Heat = list[list[Row]]
 """Processes that must be alive together so that their rounds interleave. Each is the rows of one contender."""
@@ -41,7 +43,7 @@ def plan_waves(rows: list[Row], jobs: int, live: int) -> list[Heat]:
     groups: list[list[str]] = []
     light: dict[tuple[str, ...], list[str]] = {}
     for workload, by_contender in entered.items():
-        if WORKLOADS[workload].light:
+        if EVERYTHING[workload].light:
             light.setdefault(tuple(by_contender), []).append(workload)
         else:
             groups.append([workload])
@@ -164,15 +166,28 @@ def compile_wave(wave: Heat, workers: list[Worker], contenders: dict[str, Conten
                 record(row, {"failed": "timed out"})
 
 
+def measure_whole(worker: Worker, settings: Settings) -> None:
+    """A whole model has all its rounds at once, and its process then ends to free the card."""
+    for request in ("grow", *["time"] * settings.rounds, *["profile"] * settings.profile):
+        if worker.ready():
+            worker.ask(request, worker.ready())
+            finish([worker], PATIENCE_S, f"it hung at the request to {request}")
+    worker.stop()
+    worker.process.join(10)
+
+
 def measure_wave(workers: list[Worker], settings: Settings, save: Callable[[], None]) -> None:
-    patience_s = LONGEST_TURN_S + 15
+    for worker in workers:
+        if worker.rows.keys() <= WHOLE.keys():
+            measure_whole(worker, settings)
+            save()
     for workload in dict.fromkeys(name for worker in workers for name in worker.ready()):
         for number in range(settings.rounds):
             # Each round starts one contender further on, so that none always follows the same rival's heat.
             field = [worker for worker in workers if workload in worker.ready()]
             for worker in field[number:] + field[:number]:
                 worker.ask("time", [workload])
-                finish([worker], patience_s, "it hung while being timed")
+                finish([worker], PATIENCE_S, "it hung while being timed")
         save()
     log("timed")
     if not settings.profile:
@@ -180,14 +195,14 @@ def measure_wave(workers: list[Worker], settings: Settings, save: Callable[[], N
     for worker in workers:
         if worker.ready():
             worker.ask("profile", worker.ready())
-    finish(workers, patience_s, "it hung while being profiled")
+    finish(workers, PATIENCE_S, "it hung while being profiled")
     log("profiled")
 
 
 def race(rows: list[Row], contenders: dict[str, Contender], settings: Settings, save: Callable[[], None]) -> None:
     """Fill in each row, which names a workload and a contender, with figures or with why it has none."""
     for row in rows:
-        if reason := contenders[row["contender"]].reason_to_skip(WORKLOADS[row["workload"]], settings.device):
+        if reason := contenders[row["contender"]].reason_to_skip(EVERYTHING[row["workload"]], settings.device):
             row["skipped"] = reason
     for reason in dict.fromkeys(f"{row['contender']}: {row['skipped']}" for row in rows if "skipped" in row):
         log(f"skipping {reason}")

@@ -8,11 +8,15 @@ The file is `{"format": 1, "date", "card", "tiny", "commit", "command", "version
     kernel_ms               total, matmul, attention, fp8_overhead and other (absent after `profile_failed`)
     launches, kernels       their number, and the longest by name, with ms and count
     saved_bytes             kept for backward (absent on the CPU and under CUDA graphs)
+    peak_bytes              the most that a whole model's step has allocated
     weight_bytes            the size of the state_dict
     error                   relative L2 against eager bf16: output, weight_grad, input_grad; null if not finite
     compile_s               the first step, less `waited_to_tune_s`; cold for a process's first workload
     cuda_graphs_skipped     graphs that Inductor declined to capture
     matmuls                 the fp8 backend's: total, fp8, and those left_alone by reason
+    summary                 its report's, for a whole model: the share of arithmetic, and the estimated gain
+
+A whole model's error is that of two blocks, where blocks share their graphs. In training its output is the loss.
 """
 
 import json
@@ -105,7 +109,7 @@ def converted_cell(row: Row) -> str:
 
 def print_summary(rows: list[Row]) -> None:
     """One line for each row, under its workload's name, and then whatever went wrong."""
-    header = "ms +-% xbf16 xao kernels xbf16 xao mm/attn/fp8/other n host savedMB err% fp8 compile"
+    header = "ms +-% xbf16 xao kernels xbf16 xao mm/attn/fp8/other n host savedMB peakGB err% fp8 compile"
     table = [["", *header.split()]]
     for row in (row for row in rows if "ms" in row):
         split = [f"{ms:.3g}" for kind, ms in row.get("kernel_ms", {}).items() if kind != "total"]
@@ -114,7 +118,8 @@ def print_summary(rows: list[Row]) -> None:
         line += [cell(step_ms(row, kernels=True), ".3f")]
         line += [cell(speedup(row, rows, rival, kernels=True), ".2f") for rival in ("bf16", "torchao")]
         line += ["/".join(split) or "-", cell(row.get("launches"), ".0f"), cell(row["host_ms"], ".2f")]
-        line += [cell(row.get("saved_bytes"), ".0f", 2**20), errors_cell(row), converted_cell(row)]
+        line += [cell(row.get("saved_bytes"), ".0f", 2**20), cell(row.get("peak_bytes"), ".1f", 2**30)]
+        line += [errors_cell(row), converted_cell(row)]
         if [row["workload"]] not in table:
             table.append([row["workload"]])
         table.append([*line, cell(row["compile_s"], ".0f")])

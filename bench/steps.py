@@ -5,7 +5,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +16,9 @@ from bench.contenders import Contender
 from bench.workloads import Workload
 
 KINDS = ("matmul", "attention", "fp8_overhead", "other")
-PROFILED_STEPS = 10
 COOLING_S = 0.3  # Or a contender's kernels run at the clock that the one before it left behind.
 TOP_KERNELS = 40
-FEWEST_STEPS, MOST_STEPS = 10, 500
+MOST_STEPS = 500
 
 
 def kind_of(kernel: str) -> str:
@@ -54,8 +53,22 @@ def stored_bytes(tensor: Tensor) -> int:
     return tensor.nbytes
 
 
+class Timed(Protocol):
+    card: Card
+    fewest: int  # steps in a round
+    profiled: int
+
+    def once(self) -> Tensor: ...
+
+    def repeat(self, count: int) -> None: ...
+
+    def rest(self) -> None: ...
+
+
 class Step:
     """A workload's model and data, which are the same each time they are built."""
+
+    fewest, profiled = 10, 10
 
     def __init__(self, workload: Workload, contender: Contender, card: Card) -> None:
         self.train, self.card = workload.train, card
@@ -179,7 +192,7 @@ def gradient(leaf: Tensor) -> Tensor:
     return torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
 
 
-def time_round(step: Step, seconds: float) -> dict[str, float]:
+def time_round(step: Timed, seconds: float) -> dict[str, float]:
     """Milliseconds per step when steps run back to back, and those that the host takes to launch one."""
     card = step.card
     host_s, whole_s = [], []
@@ -187,13 +200,13 @@ def time_round(step: Step, seconds: float) -> dict[str, float]:
     try:
         with card.alone():
             # The host is timed on an empty queue, since a full one would make it wait for the device.
-            for _ in range(4):
+            for _ in range(min(4, step.fewest)):
                 began = time.perf_counter()
                 step.once()
                 host_s.append(time.perf_counter() - began)
                 card.synchronize()
                 whole_s.append(time.perf_counter() - began)
-            count = min(max(round(seconds / min(whole_s)), FEWEST_STEPS), MOST_STEPS)
+            count = min(max(round(seconds / min(whole_s)), step.fewest), MOST_STEPS)
             step.repeat(count // 4)
             ms = card.elapsed_ms(lambda: step.repeat(count)) / count
             step.rest()
@@ -202,13 +215,13 @@ def time_round(step: Step, seconds: float) -> dict[str, float]:
     return {"ms": ms, "host_ms": statistics.median(host_s[1:]) * 1e3}
 
 
-def profile_kernels(step: Step) -> dict[str, Any]:
+def profile_kernels(step: Timed) -> dict[str, Any]:
     """Kernel time per step; on the CPU, operators stand in. Launches stay slower afterwards, so this comes last."""
     card = step.card
     # The profiler is slow to start and to stop, and does both outside the turn.
     with profile(activities=[ProfilerActivity.CUDA if card.is_cuda else ProfilerActivity.CPU]) as trace, card.alone():
         time.sleep(COOLING_S * card.is_cuda)
-        step.repeat(PROFILED_STEPS)
+        step.repeat(step.profiled)
         card.synchronize()
         step.rest()
     kernels = []
@@ -216,7 +229,7 @@ def profile_kernels(step: Step) -> dict[str, Any]:
         if card.is_cuda and (event.device_type != DeviceType.CUDA or event.is_user_annotation):
             continue
         us = event.device_time_total if card.is_cuda else event.self_cpu_time_total
-        per_step = {"ms": us / 1e3 / PROFILED_STEPS, "count": event.count / PROFILED_STEPS}
+        per_step = {"ms": us / 1e3 / step.profiled, "count": event.count / step.profiled}
         kernels.append({"name": event.key[:160], "kind": kind_of(event.key), **per_step})
     if not kernels:
         raise RuntimeError("the profiler recorded no kernels")

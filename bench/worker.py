@@ -19,10 +19,12 @@ from typing import Any
 
 import torch
 
+from bench import steps, whole
 from bench.card import Card
 from bench.contenders import Contender
-from bench.steps import Step, prepare, profile_kernels, time_round
-from bench.workloads import WORKLOADS
+from bench.workloads import WORKLOADS, Workload
+
+EVERYTHING: dict[str, Workload | whole.WholeModel] = {**WORKLOADS, **whole.WHOLE}
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,21 @@ def failure(key: str) -> dict[str, Any]:
     return {key: traceback.format_exc()[-4000:]}
 
 
+def prepare(workload: Workload | whole.WholeModel, contender: Contender, card: Card) -> tuple[Any, dict[str, Any]]:
+    if isinstance(workload, whole.WholeModel):
+        return whole.prepare(workload, contender, card)
+    return steps.prepare(workload, contender, card)
+
+
+def answer(request: str, step: Any, settings: Settings) -> dict[str, Any]:
+    try:
+        if request == "grow":
+            return step.grow()
+        return steps.time_round(step, settings.round_s) if request == "time" else steps.profile_kernels(step)
+    except Exception:
+        return failure("profile_failed" if request == "profile" else "failed")
+
+
 def serve(parent: Connection, contender: Contender, workloads: list[str], cache: Path, settings: Settings) -> None:
     faulthandler.enable()
     warnings.filterwarnings("ignore", message=".*Profiler clears events")
@@ -89,13 +106,13 @@ def serve(parent: Connection, contender: Contender, workloads: list[str], cache:
     card = Card(settings.device, settings.scratch / "card.lock")
     if card.is_cuda:
         card.tune_alone()
-    steps: dict[str, Step] = {}
+    prepared: dict[str, Any] = {}
     with suppress(OutOfTime):
         for name in workloads:
-            workload = WORKLOADS[name].tiny() if settings.tiny else WORKLOADS[name]
+            workload = EVERYTHING[name].tiny() if settings.tiny else EVERYTHING[name]
             try:
                 with interrupt_at(settings.deadline):
-                    steps[name], facts = prepare(workload, contender, card)
+                    prepared[name], facts = prepare(workload, contender, card)
                 facts["card"] = card.name()
             except Exception:
                 facts = failure("failed")
@@ -106,10 +123,5 @@ def serve(parent: Connection, contender: Contender, workloads: list[str], cache:
         while True:
             request, names = parent.recv()
             for name in names:
-                try:
-                    step = steps[name]
-                    facts = time_round(step, settings.round_s) if request == "time" else profile_kernels(step)
-                except Exception:
-                    facts = failure("failed" if request == "time" else "profile_failed")
-                parent.send((name, facts))
+                parent.send((name, answer(request, prepared[name], settings)))
             parent.send(None)

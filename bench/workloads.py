@@ -23,6 +23,10 @@ class Workload:
     light: bool = False
     """Small enough to share a process with other light workloads."""
 
+    @property
+    def trains_weights(self) -> bool:
+        return self.train
+
     def tiny(self) -> "Workload":
         """The same model at a size for checking the benchmark itself."""
         if self.images:
