@@ -3,8 +3,8 @@
     python -m bench.page docs/performance.md steps.json grid.json
 
 The text between `<!-- bench:KIND WORKLOADS -->` and `<!-- /bench -->` is replaced, and the rest is kept. KIND is speed,
-whole, kernels, cost, grid, plot or runs. WORKLOADS is a list of globs, and is all of them if left out. Ratios are only ever
-taken within one run, so a workload that is in several files comes from the last file that timed it.
+whole, kernels, cost, grid, plot or runs. WORKLOADS is a list of globs, and is all of them if left out. Ratios are only
+ever taken within one run, so a workload that is in several files comes from the last file that timed it.
 """
 
 import argparse

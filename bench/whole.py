@@ -14,6 +14,7 @@ from bench import whole_models as models
 from bench.card import Card
 from bench.contenders import Contender
 from bench.steps import cuda_graphs_skipped, gradient, relative_error, stored_bytes, summarize_matmuls
+from fp8_inductor.reporting import report as reporting
 
 _SHALLOW = 2
 
@@ -107,8 +108,6 @@ class WholeStep:
 
     def grow(self) -> dict[str, Any]:
         """Goes to full depth, and returns the figures that need it and no clock."""
-        from fp8_inductor.reporting import report as reporting
-
         with self.card.alone():
             if self.workload.shares_graphs:
                 del self.model, self.forward
