@@ -1,4 +1,4 @@
-"""How a row kernel is launched. docs/performance.md says how the rule was measured."""
+"""How a row kernel is launched. docs/kernels.md says how the rule was measured."""
 
 import math
 from typing import NamedTuple

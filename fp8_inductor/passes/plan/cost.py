@@ -9,7 +9,7 @@ from fp8_inductor.kernels.cards.targets import Target
 from fp8_inductor.kernels.matmul import summed
 from fp8_inductor.options import ROLES
 
-# Measured on an H200: docs/performance.md.
+# Measured on an H200: docs/performance.md and docs/kernels.md.
 _FP8_SPEEDUP = 1.8
 _FP32_SLOWDOWN = 2.0  # of TF32, the fastest that an fp32 matmul can be
 _KERNEL_SECONDS = 2.5e-6  # the least that any kernel takes on the device
