@@ -99,13 +99,15 @@ def _is_trivial(row: LinearRow) -> bool:
 
 
 def _cells(row: LinearRow) -> tuple[str, ...]:
+    """Kernels that differ by role would widen their column for every row, so they go in the last one."""
+    kernels, are_several = _by_role(row.kernels, len(row.kernels)), len(set(row.kernels.values())) > 1
     return (
         (f"{row.batch} of " if row.batch != 1 else "") + " x ".join(map(str, row.shape)),
         "yes" if row.fp8 else "no" if all(row.reasons.values()) else "partly",
-        _by_role(row.kernels, len(row.reasons)),
+        "several" if are_several else kernels,
         _bytes(row.kept_bytes),
         "" if row.estimated_gain is None else f"~{row.estimated_gain:.2f}x",
-        "; ".join(filter(None, [row.why_not, *map(str, row.operands)])),
+        "; ".join(filter(None, [row.why_not, kernels * are_several, *map(str, row.operands)])),
     )
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 import threading
 
 import pytest
@@ -30,7 +31,7 @@ def test_a_row_has_sizes_scales_kernel_bytes_and_an_estimate():
     options = {"fp8.target": "h100", "fp8.gemm_backend": "triton", "fp8.swizzle": 32, "fp8.recompute": False}
     options["fp8.force"] = True  # or the cost rule would take no proof at these sizes
     report = fp8_inductor.explain(model, args, options=options, train=True)
-    header, up, down = str(report).splitlines()[:3]
+    header, up, down = (" ".join(row.split()) for row in re.split(r"\n(?=\S)", str(report))[:3])
     assert "est. gain" in header and "estimate" in str(report)
     assert up.startswith("up ") and "8192 x 8192 x 4096" in up and "32.0 MiB" in up and "~1." in up
     assert "swizzle 32" in down and "input proven" in down and "max|up.bias|" in down
