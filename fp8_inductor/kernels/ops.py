@@ -53,8 +53,14 @@ def _fake_scale_for(bound: torch.Tensor, dtype: torch.dtype, pow2: bool) -> torc
     return torch.empty_like(bound)
 
 
-def _fake_transpose(q: torch.Tensor) -> torch.Tensor:
-    return q.new_empty((*q.shape[:-2], q.size(-1), reference.padded(q.size(-2))))
+def _fake_pad(q: torch.Tensor, rows_too: bool) -> torch.Tensor:
+    *batch, rows, columns = q.shape
+    return q.new_empty((*batch, reference.padded(rows) if rows_too else rows, reference.padded(columns)))
+
+
+def _fake_transpose(q: torch.Tensor, rows_too: bool = False) -> torch.Tensor:
+    *batch, columns, rows = q.shape
+    return q.new_empty((*batch, reference.padded(rows) if rows_too else rows, reference.padded(columns)))
 
 
 def _fake_align(input_scale: torch.Tensor, grad_scales: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -79,7 +85,8 @@ guard = define(reference.guard, "(Tensor proven, Tensor measured) -> Tensor")
 common_scale = define(reference.common_scale, "(Tensor scales, int length) -> Tensor")
 cast = define(reference.cast, "(Tensor x, Tensor scale, ScalarType dtype) -> Tensor", _fake_cast)
 rescale = define(reference.rescale, "(Tensor q, Tensor factor) -> Tensor", lambda q, factor: q.new_empty(q.shape))
-transpose = define(reference.transpose, "(Tensor q) -> Tensor", _fake_transpose)
+pad = define(reference.pad, "(Tensor q, bool rows_too) -> Tensor", _fake_pad)
+transpose = define(reference.transpose, "(Tensor q, bool rows_too=False) -> Tensor", _fake_transpose)
 align = define(reference.align, "(Tensor input_scale, Tensor[] grad_scales) -> Tensor[]", _fake_align)
 scaled_mm = define(reference.scaled_mm, MATMUL_SIGNATURE, fake_scaled_mm)
 add_products = define(reference.add_products, "(Tensor[] products) -> Tensor")

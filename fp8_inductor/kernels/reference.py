@@ -58,10 +58,16 @@ def padded(size: int) -> int:
     return (size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
 
 
-def transpose(q: Tensor) -> Tensor:
-    """The transposed copy, its rows padded with zeros to a length that an FP8 matmul accepts."""
-    rows = q.size(-2)
-    return F.pad(q.mT.float(), (0, padded(rows) - rows)).to(q.dtype).contiguous()
+def pad(q: Tensor, rows_too: bool) -> Tensor:
+    """With columns of zeros, and perhaps rows, up to the sizes that an FP8 matmul accepts."""
+    rows, columns = q.shape[-2:]
+    edges = (0, padded(columns) - columns, 0, padded(rows) - rows if rows_too else 0)
+    return F.pad(q.float(), edges).to(q.dtype).contiguous()
+
+
+def transpose(q: Tensor, rows_too: bool = False) -> Tensor:
+    """The transposed copy, padded."""
+    return pad(q.mT, rows_too)
 
 
 def align(input_scale: Tensor, grad_scales: Sequence[Tensor]) -> list[Tensor]:

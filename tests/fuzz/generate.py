@@ -11,6 +11,7 @@ from tests.fuzz import ops
 from tests.fuzz.case import Case
 
 _WIDTHS = (16, 32, 32, 32, 48, 48, 64, 64, 80, 144)
+_PADDED_WIDTHS = (131, 140)
 _FEW = [
     (),
     (1,),
@@ -372,8 +373,11 @@ class Generator:
             )
         return total
 
+    def width(self):
+        return self.pick(_WIDTHS + _PADDED_WIDTHS)
+
     def case(self):
-        leading, width = list(self.pick(_MANY if self.chance(0.35) else _FEW)), self.pick(_WIDTHS)
+        leading, width = list(self.pick(_MANY if self.chance(0.35) else _FEW)), self.width()
         limit = self.weighted({0: 190, 256: 6, DEEPEST_EPILOGUE: 2, WIDEST_WITH_SUMS: 1, WIDEST_BLOCK: 1})
         if limit:
             width = limit + self.pick([0, 16, 128])
@@ -390,7 +394,7 @@ class Generator:
             a = self.block(a, 16)
         while self.left > 0:
             a = self.steps(a, (0, 1, 1, 1, 2, 2, 3))
-            a = self.block(a, a.shape[-1] if a.shape[-1] < 256 and self.chance(0.5) else self.pick(_WIDTHS))
+            a = self.block(a, a.shape[-1] if a.shape[-1] < 256 and self.chance(0.5) else self.width())
         outputs = [self.steps(a, (0, 0, 1, 1, 2)).name, *[self.pick(self.values)] * self.chance(0.25)]
         tables = self.parts, self.inputs, self.values, self.updates
         dynamic = len(sizes) > 1 and self.chance(0.3)

@@ -53,14 +53,19 @@ def _vit_large(tokens):
     return layer, {"hidden_states": _activations(*((tokens // 197, 197) if tokens >= 197 else (1, 17)), 1024)}
 
 
-def _qwen3_vl_vision(tokens):
+def _qwen_vision(family, prefix, **sizes):
     """The block reads the lengths of its images, which breaks the graph, so those are real."""
-    block, _ = _transformers("qwen3_vl", "Qwen3VLVisionBlock", "Qwen3VLVisionConfig")
-    return block, {
-        "hidden_states": _activations(tokens, 1152),
-        "cu_seqlens": torch.tensor([0, tokens], dtype=torch.int32, device="cpu"),
-        "position_embeddings": tuple(torch.empty(tokens, 72, dtype=torch.float32) for _ in range(2)),
-    }
+
+    def build(tokens):
+        block, config = _transformers(family, f"{prefix}VisionBlock", f"{prefix}VisionConfig", **sizes)
+        rotary = config.hidden_size // config.num_heads
+        return block, {
+            "hidden_states": _activations(tokens, config.hidden_size),
+            "cu_seqlens": torch.tensor([0, tokens], dtype=torch.int32, device="cpu"),
+            "position_embeddings": tuple(torch.empty(tokens, rotary, dtype=torch.float32) for _ in range(2)),
+        }
+
+    return build
 
 
 def _flux(block):
@@ -126,7 +131,8 @@ LAYERS = {
     ),
     # Linear attention unrolls a step for each 64 tokens of a sequence, so short sequences keep the graph small.
     "qwen3_next_80b": _language("qwen3_next", "Qwen3NextDecoderLayer", "Qwen3NextConfig", rotary=64, longest=128),
-    "qwen3_vl_8b_vision": _qwen3_vl_vision,
+    "qwen2_5_vl_vision": _qwen_vision("qwen2_5_vl", "Qwen2_5_VL", hidden_size=1280, intermediate_size=3420),
+    "qwen3_vl_8b_vision": _qwen_vision("qwen3_vl", "Qwen3VL"),
     "qwen3_vl_8b_text": _language(
         "qwen3_vl", "Qwen3VLTextDecoderLayer", "Qwen3VLTextConfig", rotary=128, **_widths(4096, 12288, 32, 8)
     ),

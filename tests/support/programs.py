@@ -114,8 +114,9 @@ def wide_norm(width=33008):
     return nn.Sequential(linear(16, width), nn.LayerNorm(width), linear(width, 16)), [tokens(3, 16)]
 
 
-def conv1d(count=37):
-    return Lambda(lambda m, x: torch.addmm(m.b, x, m.w), w=torch.randn(48, 80), b=torch.randn(80)), [tokens(count, 48)]
+def conv1d(count=37, inputs=48, outputs=80):
+    parts = {"w": torch.randn(inputs, outputs), "b": torch.randn(outputs)}
+    return Lambda(lambda m, x: torch.addmm(m.b, x, m.w), **parts), [tokens(count, inputs)]
 
 
 def few_tokens(count=5, stored=False):
@@ -183,5 +184,10 @@ PROGRAMS = {
     "few_tokens": Case(few_tokens, ("fp8_stream",), {"fp8.gemm_backend": "triton"}),
     "few_tokens_stored": Case(lambda: few_tokens(70, True), ("fp8_stream",), {"fp8.gemm_backend": "triton"}, True),
     "experts": Case(experts),
+    "padded": Case(lambda: swiglu_block(64, 172)),
+    "padded_dynamic": Case(lambda: gelu_block(131, (2, 21)), dynamic=True),
+    "padded_tensorwise": Case(lambda: conv1d(37, 130, 141), ("fp8_tiles",), {"fp8.scaling": "tensorwise"}),
+    "padded_chunks": Case(lambda: in_bfloat16(swiglu_block, 32, 333, (2, 9)), options=_AS_EAGER_ROUNDS),
+    "padded_wide": Case(lambda: wide_norm(33001)),
     "strided": Case(strided, options={"fp8.bounds": {"fc": {"input": 2.0}}}),
 }

@@ -74,7 +74,7 @@ def _casts(result: fx.Node, role: str) -> list[tuple[fx.Node, bool]]:
     for node in (result.args[0], result.args[2]):
         assert isinstance(node, fx.Node)
         turned = role == "wgrad"  # whose operands are the transposes of what was scaled by rows
-        while node.target in (ops.transpose, ops.rescale):
+        while node.target in (ops.transpose, ops.rescale, ops.pad, torch.ops.aten.slice.Tensor):
             turned ^= node.target is ops.transpose
             node = first_input(node)
         found += [(node, turned)] if node.target is ops.cast else []

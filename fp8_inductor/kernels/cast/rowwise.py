@@ -113,6 +113,7 @@ def run(program: Program, inputs: Sequence[Any], launcher: Launcher) -> list[Any
     tensors, tail, by_column = [writer.allocate(output, configs[0].grid[0]) for output in program.outputs], [], []
     for output, tensor in zip(program.outputs, tensors, strict=True):
         pointer = writer.argument("out", tensor)
+        tail += writer.zero_rows(output, pointer)
         if output.kind == "column_sum":
             for _ in writer.each_chunk():
                 running = writer.assign("tl.zeros((ROWS, BLOCK), tl.float32)", writer.head)

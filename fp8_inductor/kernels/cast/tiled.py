@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from fp8_inductor.kernels.codegen import column_sums
-from fp8_inductor.kernels.codegen.pointwise import TRITON_TYPES
 from fp8_inductor.kernels.codegen.program import Extent, LaunchConfig, Launcher, Output, Program, ceil_div, is_static
 from fp8_inductor.kernels.codegen.writer import Writer, column_mask
 from fp8_inductor.kernels.formats import ALIGNMENT
@@ -24,9 +23,8 @@ def _tiles(program: Program, launcher: Launcher) -> list[tuple[int, int, int]]:
 
 def _store_transposed(writer: Writer, output: Output, pointer: str, height: Extent) -> str:
     """Rows past the last, up to the next multiple of 16, are stored as zeros."""
-    data = writer.name(output.value)
-    if not (is_static(height) and height % ALIGNMENT == 0):
-        data = f"tl.where(row_ok, {data}.to(tl.uint8, bitcast=True), 0).to({TRITON_TYPES[output.dtype]}, bitcast=True)"
+    is_whole = is_static(height) and height % ALIGNMENT == 0
+    data = writer.name(output.value) if is_whole else writer.zeroed(output, "row_ok")
     length = f"(({writer.extent(height)} + {ALIGNMENT - 1}) // {ALIGNMENT} * {ALIGNMENT})"
     where = f"{pointer} + (batch * {writer.program.width} + column) * {length} + local"
     return f"tl.store({where}, {data}, (local < {length}) & column_ok)"
@@ -67,6 +65,6 @@ def run(program: Program, inputs: Sequence[Any], launcher: Launcher, height: Ext
             line = f"tl.store({where}, {writer.column_sum(output)}[None, :], column_ok)"
         else:
             line = writer.store(output, pointer)
-        writer.lines.append(line)
+        writer.lines += [line, *writer.zero_rows(output, pointer)]
     writer.launch("fp8_tiles", writer.lines, configs)
     return column_sums.finished(program, tensors, launcher)

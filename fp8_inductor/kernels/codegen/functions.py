@@ -83,6 +83,13 @@ def column_parts(tile: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
     return parts
 
 
+@triton.jit
+def fill_with_zeros(fp8: tl.tensor, start: tl.tensor, stop: tl.tensor) -> None:
+    for first in range(start + tl.program_id(0).to(tl.int64) * 1024, stop, tl.num_programs(0).to(tl.int64) * 1024):
+        place = first + tl.arange(0, 1024)
+        tl.store(fp8.to(tl.pointer_type(tl.uint8)) + place, tl.zeros((1024,), tl.uint8), place < stop)
+
+
 HELPERS = (larger, approximate_tanh, to_bfloat16, sigmoid, one_plus_erf, column_parts)
 NAMESPACE = {"triton": triton, "tl": tl, "libdevice": libdevice} | {each.fn.__name__: each for each in HELPERS}
 

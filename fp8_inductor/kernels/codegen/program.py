@@ -76,7 +76,7 @@ def walk(roots: Iterable[Value]) -> Iterator[Value]:
 class Output:
     value: Value
     kind: str  # "full", "row", "column", "scalar", "transposed" or "column_sum"
-    shape: tuple[Extent, ...]
+    shape: tuple[Extent, ...]  # a matrix in FP8 may be larger than its values, and is then padded with zeros
     dtype: torch.dtype
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fp8_inductor.kernels.codegen import pointwise
+from fp8_inductor.kernels.codegen.functions import fill_with_zeros
 from fp8_inductor.kernels.codegen.pointwise import TRITON_TYPES
 from fp8_inductor.kernels.codegen.program import (
     Extent,
@@ -193,6 +194,9 @@ class Writer(Signature):
 
     def store(self, output: Output, pointer: str, only: str = "") -> str:
         """The line that stores a value as it is laid out. `only` narrows the mask."""
+        if output.kind == "full" and (pitch := output.shape[-1]) != self.program.width:
+            data, mask = self.zeroed(output, self.column_ok), f"row_ok & ({self.column} < {pitch})"
+            return f"tl.store({pointer} + row * {pitch} + {self.column}, {data}, {mask})"
         offset, mask = {
             "full": (f" + row * {self.program.width} + {self.column}", f"row_ok & {self.column_ok}"),
             "row": (" + row", "row_ok"),
@@ -201,6 +205,18 @@ class Writer(Signature):
         }[output.kind]
         pointer = self.pointer(output.value, pointer)
         return f"tl.store({pointer}{offset}, {self.converted(output)}, {mask}{f' & ({only})' if only else ''})"
+
+    def zeroed(self, output: Output, inside: str) -> str:
+        """An output's FP8 values, and zeros wherever the mask `inside` is false."""
+        bits = f"{self.name(output.value)}.to(tl.uint8, bitcast=True)"
+        return f"tl.where({inside}, {bits}, 0).to({TRITON_TYPES[output.dtype]}, bitcast=True)"
+
+    def zero_rows(self, output: Output, pointer: str) -> list[str]:
+        """The line that fills a padded matrix's last rows, if it has any. All programs share the work."""
+        rows = {"full": self.program.rows, "transposed": self.program.width}.get(output.kind)
+        if rows is None or len(output.shape) != 2 or output.shape[0] == rows:
+            return []
+        return [self.call(fill_with_zeros, pointer, rows * output.shape[1], output.shape[0] * output.shape[1])]
 
     def column_sum(self, output: Output) -> str:
         """Over the rows at hand."""

@@ -36,6 +36,7 @@ COPIES = frozenset({aten.expand.default, aten.clone.default, CONVERT})
 CONSTANTS = frozenset({aten.full.default, aten.scalar_tensor.default})
 ROW_REDUCTIONS = frozenset({aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.any.dim})
 OURS = frozenset({ops.scale_for, ops.guard, ops.cast, ops.rescale})
+LAYOUTS = frozenset({ops.transpose, ops.pad})  # which happen as a value is stored
 POWERS = (1, 2, 3, -1, -2, 0.5, -0.5)
 _STEPS_FROM_VARIANCE = 4
 

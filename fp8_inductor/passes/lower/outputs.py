@@ -10,10 +10,10 @@ from torch import fx
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.formats import FP8
 from fp8_inductor.passes.graph.nodes import CONVERT, aten, is_pointwise, is_view, value
-from fp8_inductor.passes.lower.domain import CONSTANTS, OURS, VIEWS, Domain, narrows
+from fp8_inductor.passes.lower.domain import CONSTANTS, LAYOUTS, OURS, VIEWS, Domain, narrows
 
 _REDUCTIONS = (aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.var_mean.correction)
-_FUSES_ITS_INPUT = {*OURS, ops.transpose, aten.cat.default, *_REDUCTIONS}
+_FUSES_ITS_INPUT = {*OURS, *LAYOUTS, aten.cat.default, *_REDUCTIONS}
 _FREE = VIEWS | CONSTANTS | {aten.expand.default, aten.cat.default}
 
 
@@ -45,7 +45,7 @@ class _Recomputation:
             self._reads[node] = frozenset([node]) if is_read_itself else frozenset().union(*whole)
 
     def is_worse_than_writing(self, node: fx.Node, readers: Collection[fx.Node]) -> bool:
-        if node.target in (ops.transpose, ops.scaled_mm) or self._domain.is_column_sum(node):
+        if node.target in (*LAYOUTS, ops.scaled_mm) or self._domain.is_column_sum(node):
             return True
         if node.target in _FREE:
             return False

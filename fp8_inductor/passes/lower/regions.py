@@ -15,7 +15,7 @@ from fp8_inductor.kernels.cast.row_configs import WIDEST_WITH_SUMS
 from fp8_inductor.kernels.formats import FP8
 from fp8_inductor.passes.graph.builder import RULE
 from fp8_inductor.passes.graph.nodes import aten, first_input, is_backward, value
-from fp8_inductor.passes.lower.domain import CONSTANTS, COPIES, VIEWS, Domain, narrows
+from fp8_inductor.passes.lower.domain import CONSTANTS, COPIES, LAYOUTS, VIEWS, Domain, narrows
 from fp8_inductor.passes.lower.outputs import choose_outputs, needs_memory
 from fp8_inductor.passes.lower.scales import epilogue_can_scale, is_deferred_measurement, measures
 
@@ -38,8 +38,8 @@ class Region:
         return [node for node in self.loads if self.domain.is_full(node)]
 
     def used_too_early(self) -> list[fx.Node]:
-        """A column sum or a transpose is whole only when the kernel has ended, so nothing in the kernel can use it."""
-        last = [node for node in self.members if node.target is ops.transpose or self.domain.is_column_sum(node)]
+        """A column sum or a new layout is whole only when the kernel has ended, so nothing in the kernel can use it."""
+        last = [node for node in self.members if node.target in LAYOUTS or self.domain.is_column_sum(node)]
         return [node for node in last if any(user in self.members for user in node.users)]
 
     def check(self) -> None:
@@ -65,7 +65,7 @@ class Region:
         for node in self.members:
             turned = node.target is ops.transpose
             while turned and (node := first_input(node)) in self.members and value(node).dtype in FP8:
-                if node in self.outputs:
+                if node in self.outputs or any(user.target is ops.pad for user in node.users):
                     return True
         return False
 
@@ -228,4 +228,6 @@ class RegionFinder:
         for node in [user for member in region.members for user in member.users if narrows(user)]:
             if region.domain.is_full(node) and region.domain.is_elementwise(node):
                 region = self._with(region, node)
+        for node in [user for member in region.members for user in member.users if user.target is ops.pad]:
+            region = region if region.kind == "matmul" else self._with(region, node)
         return region

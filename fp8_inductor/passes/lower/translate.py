@@ -15,7 +15,7 @@ from fp8_inductor.kernels.codegen.program import Output, Program, Source, Value,
 from fp8_inductor.kernels.codegen.simplify import divide, folded, power, reciprocal, tanh_by_sigmoid
 from fp8_inductor.kernels.formats import FP8
 from fp8_inductor.passes.graph.nodes import HALVES, aten, extent, first_input, hint, op, same, shape, value
-from fp8_inductor.passes.lower.domain import CONSTANTS, COPIES, OURS, VIEWS, is_stacking, is_statistic
+from fp8_inductor.passes.lower.domain import CONSTANTS, COPIES, LAYOUTS, OURS, VIEWS, is_stacking, is_statistic
 from fp8_inductor.passes.lower.outputs import result_of
 from fp8_inductor.passes.lower.regions import Region
 from fp8_inductor.passes.lower.scales import measures
@@ -96,8 +96,8 @@ class _Translation:
         if is_statistic(node):
             return self.statistic(node)
         x = self.operand(node.args[0], node)
-        if target in VIEWS or target is ops.transpose or self.domain.is_column_sum(node):
-            return x  # a transpose and a column sum happen as the output is stored
+        if target in VIEWS or target in LAYOUTS or self.domain.is_column_sum(node):
+            return x  # a new layout and a column sum happen as the output is stored
         if target in COPIES:
             return x if x.dtype == dtype else apply("copy", [x])
         if self.domain.is_row_reduction(node):
@@ -156,8 +156,8 @@ class _Translation:
 
     def output(self, node: fx.Node) -> Output:
         span = self.domain.span(node)
-        if node.target is ops.transpose:
-            kind = "transposed"
+        if node.target in LAYOUTS:
+            kind = "transposed" if node.target is ops.transpose else "full"
         else:
             kind = "column_sum" if self.domain.is_column_sum(node) or span is None else _KINDS[span]
         assert value(node).dtype not in FP8 or self.values[node].dtype in FP8, f"{node} is no cast"

@@ -18,6 +18,7 @@ import torch
 from torch import fx
 
 from fp8_inductor.kernels import ops
+from fp8_inductor.kernels.formats import ALIGNMENT
 from fp8_inductor.passes.graph.inputs import Input
 from fp8_inductor.passes.graph.nodes import (
     ALIASES,
@@ -25,6 +26,7 @@ from fp8_inductor.passes.graph.nodes import (
     Size,
     aten,
     first_input,
+    hint,
     identity,
     is_backward,
     is_rounding,
@@ -101,6 +103,11 @@ class Linear:
     def sizes(self) -> tuple[Size, Size, Size]:
         """M, N and K of the forward matmul."""
         return self.input.rows * (1 if self.is_batched else self.batch), self.weight.rows, self.input.columns
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether a width is not one that an FP8 matmul takes as it is."""
+        return any(hint(width) % ALIGNMENT for width in self.sizes[1:])
 
     def sizes_in(self, role: str) -> tuple[Size, Size, Size]:
         m, n, k = self.sizes

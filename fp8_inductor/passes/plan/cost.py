@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from fp8_inductor.kernels.cards.targets import Target
+from fp8_inductor.kernels.formats import ALIGNMENT
 from fp8_inductor.kernels.matmul import summed
 from fp8_inductor.options import ROLES
 
@@ -54,6 +55,8 @@ def _passes(work: Work, role: str, fp8: bool) -> list[tuple[float, float]]:
     if not fp8:
         return [(1, cast * w)] if work.stored and role == "forward" else []
     passes: list[tuple[float, float]] = [(2, 0)] if work.looped else []  # both scales move to aligned addresses
+    if (work.outputs if role == "forward" else work.inputs) % ALIGNMENT:  # scales are padded, or a result is cut
+        passes.append((1, 2 * work.itemsize * w * (role == "wgrad")))
     if role == "forward":
         passes += [] if work.fused_input else [(1 / work.siblings, cast * x / work.siblings)]
         return passes + ([] if work.stored else [(1, cast * w)])

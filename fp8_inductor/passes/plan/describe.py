@@ -7,6 +7,7 @@ from torch import fx
 
 from fp8_inductor.kernels.cards.targets import Target
 from fp8_inductor.kernels.formats import E4M3
+from fp8_inductor.kernels.reference import padded
 from fp8_inductor.passes.graph.nodes import Size, hint, is_backward, is_checkpointed, size_expr, value
 from fp8_inductor.passes.graph.source import module_name, source_line
 from fp8_inductor.passes.match.linears import Matmul, operands, stored_weight
@@ -73,6 +74,8 @@ def _describe(decision: Decision, matmul: Matmul, made_by: Callable[[fx.Node], s
         record.joined_with = [other.module for other in group if other is not linear]
         outputs = sum(hint(other.sizes[1]) for other in group)
         columns, inner = (outputs, inner) if matmul.role == "forward" else (columns, outputs)
+    if linear.is_padded:
+        columns, inner = padded(columns), padded(inner)
     record.kernel_shape = [columns, rows, inner] if matmul.swapped else [rows, columns, inner]
     return record
 

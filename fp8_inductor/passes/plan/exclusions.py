@@ -22,7 +22,7 @@ from fp8_inductor.passes.graph.nodes import (
     value,
 )
 from fp8_inductor.passes.graph.source import module_name
-from fp8_inductor.passes.match.linears import Linear
+from fp8_inductor.passes.match.linears import MATMULS, Linear, stored_weight
 from fp8_inductor.passes.match.producers import producer
 from fp8_inductor.passes.match.uses import Use, find_updates, find_uses
 
@@ -30,6 +30,15 @@ HEAD = "output head over a vocabulary"
 _GRAD_CALL = "_autograd_grad"  # as torch.func.grad is traced
 _LAYER_CALLS = ("linear", "Linear", _GRAD_CALL)
 _MOST_EXPERTS_UNSEEN = 512  # for a router that nothing but its size gives away
+_NARROWEST_PADDED = 128  # below which lie classifiers, gates and routers, with little to gain
+
+
+def _why_not_padded(linear: Linear, width: int) -> str:
+    if width < _NARROWEST_PADDED:
+        return "is too narrow to pad"
+    if linear.is_batched or linear.node.target not in MATMULS or not _has_weight(linear):
+        return "only a single weight is padded"
+    return "a stored weight is not padded" if stored_weight(linear) else ""
 
 
 def obstacle(linear: Linear) -> str:
@@ -45,8 +54,8 @@ def obstacle(linear: Linear) -> str:
     for name, size in (("input", inputs), ("output", outputs)):
         if not isinstance(extent(size), int):
             return f"its {name} width is dynamic, and FP8 needs a multiple of {ALIGNMENT}"
-        if int(size) % ALIGNMENT:
-            return f"its {name} width {size} is not a multiple of {ALIGNMENT}"
+        if int(size) % ALIGNMENT and (why := _why_not_padded(linear, int(size))):
+            return f"its {name} width {size} is not a multiple of {ALIGNMENT}, and {why}"
     if linear.input.node is linear.weight.node:
         return "both operands are the same tensor"
     return ""

@@ -10,6 +10,7 @@ from torch import fx
 from fp8_inductor.internals import inductor_config
 from fp8_inductor.kernels.cards.targets import Target
 from fp8_inductor.kernels.cards.tuning import DEEPEST_EPILOGUE, FEW_TOKENS
+from fp8_inductor.kernels.formats import ALIGNMENT
 from fp8_inductor.kernels.matmul import probe, table
 from fp8_inductor.names import matches
 from fp8_inductor.options import Options
@@ -188,7 +189,13 @@ class Planner:
     def _may_write_fp8(self, decision: Decision, matmul: Matmul) -> bool:
         """Whether a matmul should cast what follows from it in its own epilogue, given a scale beforehand."""
         target, problem = decision.target, _problem(decision, matmul)
-        if matmul.role == "wgrad" or matmul.swapped or table.WRITES_FP8.refusal(problem, target, self._picker):
+        is_cut = bool(problem.shape[1] % ALIGNMENT)  # from a padded result
+        if (
+            matmul.role == "wgrad"
+            or matmul.swapped
+            or is_cut
+            or table.WRITES_FP8.refusal(problem, target, self._picker)
+        ):
             return False
         if target is None:
             return True
@@ -214,7 +221,7 @@ class Planner:
             decision = by_node[linear.node]
             matmul, scales = decision.converts(role), decision.scales
             is_small = hint(linear.sizes[0]) <= FEW_TOKENS  # their kernel takes siblings as they are
-            if not self._picker.own_kernels or not matmul or matmul.node in casting or is_small:
+            if not self._picker.own_kernels or not matmul or matmul.node in casting or is_small or linear.is_padded:
                 return None
             if role == "dgrad":
                 refused = table.SUMMED.refusal(_problem(decision, matmul), decision.target, self._picker)

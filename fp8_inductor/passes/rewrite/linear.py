@@ -1,6 +1,6 @@
 """Converts matmuls with a weight, however they are spelt. `roles` shows the graph before and after."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from torch import fx
 
@@ -9,7 +9,9 @@ from fp8_inductor.options import Options
 from fp8_inductor.passes.graph.inputs import Input
 from fp8_inductor.passes.graph.nodes import aten, hint
 from fp8_inductor.passes.match.linears import MATMULS, Linear, Matmul, match
+from fp8_inductor.passes.plan.decision import Decision
 from fp8_inductor.passes.rewrite.conversion import Conversion
+from fp8_inductor.passes.rewrite.padding import Padding
 
 
 class Linears(Conversion):
@@ -27,3 +29,8 @@ class Linears(Conversion):
         if matmul.role == "wgrad" and not linear.is_batched and hint(linear.batch) != 1:
             return "the weight is expanded, so each batch entry has a gradient of its own"
         return ""
+
+    def rewrite(self, graph: fx.Graph, decisions: Sequence[Decision]) -> None:
+        padding = Padding(decisions)
+        super().rewrite(graph, decisions)
+        padding.run(graph)

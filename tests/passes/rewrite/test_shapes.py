@@ -33,8 +33,8 @@ def test_training_on_no_tokens(device):
     assert cases.reasons() == {"fc": "it is empty"}
 
 
-@each("widths", [(1368, 64), (100, 50), (64, 1368)], gpu=[(1368, 64)])
-def test_widths_that_fp8_cannot_take_are_declined(device, widths):
+@each("widths", [(100, 64), (100, 50), (1368, 10)], gpu=[(100, 64)])
+def test_narrow_widths_that_would_need_padding_are_declined(device, widths):
     model, x = cases.one_linear(*widths), tokens(17, widths[0])
     got, want = step(fp8(model), model, x), in_fp64(model, x)
     assert max(map(error, got, want)) < 1e-3
