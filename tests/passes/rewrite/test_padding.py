@@ -65,7 +65,8 @@ def test_each_cast_stores_its_values_once_and_padded(recompute):
     made = [node for node in graphs.ran if isinstance(node.meta.get("val"), torch.Tensor) and node.op != "placeholder"]
     in_fp8 = [node for node in made if node.meta["val"].dtype == torch.float8_e4m3fn]
     assert {node.target.__name__ for node in in_fp8} <= {"getitem", "slice.Tensor"}
-    assert all(node.meta["val"].stride(0) % 16 == 0 for node in in_fp8)
+    # An input that backward makes again is only transposed, and needs no padding before that.
+    assert sum(node.meta["val"].stride(0) % 16 != 0 for node in in_fp8) == recompute
     assert not any(node.target is ops.pad for node in graphs.ran)
 
 
