@@ -254,7 +254,7 @@ class Generator:
         kind, rank = self.pick(["beside", "under", "gated", "sliced", "expanded"]), len(a.shape)
         if kind == "gated" and width % 32 == 0:
             return self.let(f"F.silu({a}.chunk(2, -1)[0]) * {a}.chunk(2, -1)[1]", (*leading, width // 2))
-        if kind == "sliced" and width > 16:
+        if kind == "sliced" and width > 16 and width % 16 == 0:
             start = self.pick([0, 3, 16])
             return self.let(f"{a}[..., {start}:{start + width - 16}]", (*leading, width - 16))
         if kind == "expanded" and rank < 4:
@@ -310,6 +310,8 @@ class Generator:
         kinds["attention"] = 2 * (len(leading) > 0 and leading[-1] in _WIDTHS)
         kinds["grouped"] = 8 * (fixed and self.dtype == "bfloat16" and math.prod(leading) > 8)
         kinds["grouped"] *= self.options.get("fp8.target") != "l40s"  # which has no such matmul in FP8
+        if inputs % 16 or outputs % 16:  # only a single weight is padded
+            kinds |= {"batched": 0, "attention": 0, "grouped": 0}
         kind = self.weighted(kinds)
         if kind == "stored":
             text = self.stored(a, outputs)

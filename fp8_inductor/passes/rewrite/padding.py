@@ -8,6 +8,7 @@ takes a view of the padded ones.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
@@ -53,18 +54,19 @@ class Padding:
 
     def _matmul(self, old: fx.Node, weight_is_first: bool) -> None:
         """The weight's rows are a width, as are those of the input in a weight gradient. The other's may be tokens."""
-        build, mm = Builder(old, "pad"), ops.ScaledMatmul(*old.args)  # type: ignore[arg-type]
+        build = Builder(old, "pad")
+        args: list[Any] = list(old.args)
         place, dim = (0, 0) if weight_is_first else (2, 1)
-        args, extra = list(mm), _lacks(mm[place], -2)
+        extra, scale, bias = _lacks(args[place], -2), args[place + 1], args[4]
         for position in (0, 2):
-            args[position] = self._operand(mm[position], rows_too=bool(extra) and position == place)
+            args[position] = self._operand(args[position], rows_too=bool(extra) and position == place)
         if not extra:
             old.args = tuple(args)
             return
-        if not same(shape(mm[place + 1])[-2], 1):
-            args[place + 1] = build(aten.constant_pad_nd.default, mm[place + 1], [0, 0, 0, extra], 1.0)
-        if mm.bias is not None and not weight_is_first:
-            args[4] = build(aten.constant_pad_nd.default, mm.bias, [0, extra])
+        if not same(shape(scale)[-2], 1):
+            args[place + 1] = build(aten.constant_pad_nd.default, scale, [0, 0, 0, extra], 1.0)
+        if bias is not None and not weight_is_first:
+            args[4] = build(aten.constant_pad_nd.default, bias, [0, extra])
         product = build(ops.scaled_mm, *args)
         product.meta[SERVES] = old.meta[SERVES]
         part = build(aten.slice.Tensor, product, dim, 0, int(shape(old)[dim]))
