@@ -13,13 +13,15 @@ if TYPE_CHECKING:
     from fp8_inductor.inspect.explanation import explain
     from fp8_inductor.reporting.report import report
     from fp8_inductor.stored import quantize_weights
+    from fp8_inductor.weights.hub.loading import from_pretrained
 
-__all__ = ["audit", "explain", "quantize_weights", "report"]
+__all__ = ["audit", "explain", "from_pretrained", "quantize_weights", "report"]
 
 # Loaded at first use, since importing torch's compiler takes seconds and the command line's help should not.
 _HOMES = {
     "audit": "inspect.audit.auditing",
     "explain": "inspect.explanation",
+    "from_pretrained": "weights.hub.loading",
     "quantize_weights": "stored",
     "report": "reporting.report",
 }

@@ -1,20 +1,18 @@
 """`quantize_weights`. Pickled models and a documented logger name this module, so it stays outside `weights`."""
 
-import logging
-import warnings
 from collections.abc import Iterable
 from typing import TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 
-from fp8_inductor.names import matches
-from fp8_inductor.weights.layer import StoredWeight, blank_layer, store
-from fp8_inductor.weights.survey import Survey
+from fp8_inductor.weights.choice import choose, warn_if_little_is_stored
+from fp8_inductor.weights.layer import blank_layer, store
+from fp8_inductor.weights.model import prepare_model
+from fp8_inductor.weights.values import is_finite
 
 _blank_layer = blank_layer  # as pickles of the first release name it
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_log = logging.getLogger(__name__)
 
 
 def quantize_weights(model: _Model, *, skip: Iterable[str] = ()) -> _Model:
@@ -23,36 +21,17 @@ def quantize_weights(model: _Model, *, skip: Iterable[str] = ()) -> _Model:
     The originals are released, and the stored weights are frozen. Tied weights, output heads, routers, adapters and
     layers that FP8 cannot serve are left alone, as are modules whose dotted name, or any tail of it, matches a glob in
     `skip`. The logger `fp8_inductor.stored` gives each one's reason at level INFO.
+
+    A transformers model's `save_pretrained` then writes a compressed-tensors checkpoint.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize_weights takes a torch.nn.Module, not {type(model).__name__}")
-    patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
-    if not all(isinstance(pattern, str) for pattern in patterns):
-        raise TypeError(f"skip takes globs of module names, such as ['down_proj', 'layers.0'], not {skip!r}")
-    survey = Survey(model)
-    skipped: set[nn.Module] = set()
-    for pattern in patterns:
-        matched = {layer for layer, names in survey.names.items() if any(matches(pattern, name) for name in names)}
-        if not matched:
-            warnings.warn(f"quantize_weights: the skip pattern {pattern!r} matches no linear layer", stacklevel=2)
-        skipped |= matched
-
-    chosen = []
-    for layer, (name, *_) in survey.names.items():
-        if isinstance(layer, StoredWeight):
-            continue
-        if reason := "named in skip" if layer in skipped else survey.reason(layer):
-            _log.info("%s is left alone: %s", name or "the model", reason)
-        elif _is_finite(layer.get_parameter("weight")):
-            chosen.append(layer)
-        else:
-            raise ValueError(f"the weight of {name or 'the model'} holds NaN or infinity, so nothing was stored")
-    if not chosen and not any(isinstance(layer, StoredWeight) for layer in survey.names):
-        warnings.warn(f"quantize_weights found no layer to store; the logger {__name__} says why at INFO", stacklevel=2)
-    for layer in chosen:
-        store(layer)
+    chosen = choose(model, skip)
+    for weight in chosen:
+        if not is_finite(weight.parameter):
+            raise ValueError(f"the {weight.name} of {weight.label} holds NaN or infinity, so nothing was stored")
+    for weight in chosen:
+        store(weight.layer, weight.name, label=weight.label)
+    prepare_model(model)
+    warn_if_little_is_stored(model, bool(skip))
     return model
-
-
-def _is_finite(weight: Tensor) -> bool:
-    return weight.is_meta or bool(weight.detach().isfinite().all())

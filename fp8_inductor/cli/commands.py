@@ -28,6 +28,8 @@ _COUNT = click.IntRange(min=1)
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _TEXT = click.Path(exists=True, dir_okay=False, path_type=Path)
 _PASS = click.Choice(["linears", "grouped", "batched", "fuse"])
+_GIGABYTES = click.FloatRange(min=0, max=1e6, min_open=True)
+_traceback = click.option("--traceback", "verbose", is_flag=True, help="Show tracebacks, and torch's warnings.")
 _SHARED = (
     click.argument("model"),
     click.option("--train", is_flag=True, help="Cover backward too."),
@@ -39,7 +41,7 @@ _SHARED = (
     click.option("--autocast", type=click.Choice(["bf16", "fp16"]), help="Call the model under torch.autocast."),
     click.option("--stored", is_flag=True, help="Apply quantize_weights first."),
     click.option("--json", "as_json", is_flag=True, help="Print JSON."),
-    click.option("--traceback", "verbose", is_flag=True, help="Show an error's traceback, and torch's warnings."),
+    _traceback,
 )
 _weights = click.option("--weights", is_flag=True, help="Load the weights, for a model that branches on values.")
 
@@ -63,20 +65,26 @@ def _quiet() -> Iterator[None]:
         logging.disable(level)
 
 
+@contextlib.contextmanager
+def _reporting(verbose: bool) -> Iterator[None]:
+    try:
+        with contextlib.nullcontext() if verbose else _quiet():
+            yield
+    except Failure as failure:
+        if verbose:
+            traceback.print_exception(failure.__cause__ or failure)
+        raise
+
+
 def _command(function: Callable[..., None]) -> click.Command:
     """Adds the shared flags, and calls `function` with the module of actions and a Request for them."""
 
     @functools.wraps(function)
     def run(verbose: bool, **flags: Any) -> None:
         shared = {field.name: flags.pop(field.name) for field in dataclasses.fields(Request) if field.name in flags}
-        try:
-            with contextlib.nullcontext() if verbose else _quiet():
-                fp8_inductor._register()  # for a factory that compiles
-                function(importlib.import_module("fp8_inductor.cli.actions"), Request(**shared), **flags)
-        except Failure as failure:
-            if verbose:
-                traceback.print_exception(failure.__cause__ or failure)
-            raise
+        with _reporting(verbose):
+            fp8_inductor._register()  # for a factory that compiles
+            function(importlib.import_module("fp8_inductor.cli.actions"), Request(**shared), **flags)
 
     for decorate in reversed(_SHARED):
         run = decorate(run)
@@ -121,3 +129,19 @@ def audit(actions: Any, request: Request, **flags: Any) -> None:
 def tune(actions: Any, request: Request, **flags: Any) -> None:
     """Time a model's matmuls on this GPU, and save the best tiles."""
     actions.tune(request, **flags)
+
+
+@main.command()
+@click.argument("model")
+@click.argument("folder", type=click.Path(path_type=Path))
+@click.option("--skip", multiple=True, metavar="GLOB", help="Leave these modules as they are.")
+@click.option("--shard-size", type=_GIGABYTES, default=2, metavar="GB", help="The most in one file. Default: 2.")
+@click.option("--revision", metavar="NAME", help="The model's branch, tag or commit on the Hub.")
+@_traceback
+def quantize(verbose: bool, **flags: Any) -> None:
+    """Write an FP8 checkpoint for vLLM, SGLang and transformers.
+
+    MODEL is a transformers model's name or folder. FOLDER must be new or empty. It needs no GPU.
+    """
+    with _reporting(verbose):
+        importlib.import_module("fp8_inductor.cli.quantizing").quantize(**flags)

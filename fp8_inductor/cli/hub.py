@@ -13,6 +13,8 @@ from fp8_inductor.cli import examples
 from fp8_inductor.cli.errors import Failure, failing_as
 from fp8_inductor.cli.request import Request
 from fp8_inductor.inspect.replica import Call
+from fp8_inductor.weights.hub.loading import from_pretrained, without_weights
+from fp8_inductor.weights.hub.schemes import is_quantized
 
 _INSTALL, _OWN = "pip install transformers", "Use FILE.py:FACTORY."
 _OWN_ATTENTION = (None, "eager", "sdpa", "flex_attention")
@@ -117,7 +119,10 @@ def load(request: Request, sizes: tuple[int, int], dtype: torch.dtype, real: boo
         notes.append(f"The config asks for {attention!r} as its attention. Torch's own stands in for it.")
     config._attn_implementation = attention if attention in _OWN_ATTENTION else None  # in its sub-configs too
     with failing_as(f"Cannot load {request.model}"):
-        if real:
+        if is_quantized(config):
+            arguments = {"model_class": kind, "config": config, "dtype": dtype}
+            model = (from_pretrained if real else without_weights)(request.model, **arguments)
+        elif real:
             model = kind.from_pretrained(request.model, config=config, dtype=dtype)
         else:
             with torch.device("meta"):

@@ -12,7 +12,9 @@ FP8 = (E4M3, E5M2)
 # FP8 matmuls need their inner size, and so every row's length in bytes, to be a multiple of this.
 ALIGNMENT = 16
 
-Block = Literal["row", "tensor"]  # what one scale covers, in each matrix of a batch
+# What one scale covers, in each matrix of a batch. Only stored weights come in blocks, which are cut at the edges.
+Block = Literal["row", "tensor", "block"]
+BLOCK = 128  # a block's height and width
 
 
 @dataclass(frozen=True)
@@ -25,5 +27,16 @@ class Format:
 
 def scale_shape(sizes: Sequence[Any], block: Block) -> tuple[Any, ...]:
     """Of the fp32 scales for data of these sizes."""
-    *batch, rows, _ = sizes
+    *batch, rows, columns = sizes
+    if block == "block":
+        return (*batch, (rows + BLOCK - 1) // BLOCK, (columns + BLOCK - 1) // BLOCK)
     return (*batch, {"row": rows, "tensor": 1}[block], 1)
+
+
+def spread(scale: torch.Tensor, sizes: Sequence[Any], block: Block) -> torch.Tensor:
+    """The scales, in a shape that broadcasts over data of these sizes."""
+    if block != "block":
+        return scale
+    *_, rows, columns = sizes
+    wide = scale.repeat_interleave(BLOCK, -1)[..., :columns]
+    return wide.repeat_interleave(BLOCK, -2)[..., :rows, :]

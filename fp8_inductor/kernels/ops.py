@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from fp8_inductor.kernels import reference
+from fp8_inductor.kernels import blocks, reference
 from fp8_inductor.kernels.formats import Block
 
 library = torch.library.Library("fp8_inductor", "DEF")
@@ -45,7 +45,7 @@ def define(
 
 
 # These fakes do no arithmetic on sizes that could add a guard, and are much faster to trace than the references.
-def _fake_cast(x: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _fake_cast(x: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype, *_: Any) -> torch.Tensor:
     return x.new_empty(x.shape, dtype=dtype)
 
 
@@ -97,5 +97,9 @@ grouped_scaled_mm = define(
     opaque=True,
 )
 snapshot = define(reference.snapshot, "(Tensor x) -> Tensor", opaque=True)
-dequantize = define(reference.dequantize, "(Tensor data, Tensor scale, ScalarType dtype) -> Tensor", _fake_cast)
+dequantize = define(
+    blocks.dequantize, '(Tensor data, Tensor scale, ScalarType dtype, str block="row") -> Tensor', _fake_cast
+)
+rescale_blocks = define(blocks.rescale_blocks, "(Tensor q, Tensor factor) -> Tensor", lambda q, _: q.new_empty(q.shape))
+spread_rows = define(blocks.spread_rows, "(Tensor scale, int rows) -> Tensor")
 register_flop_formula([scaled_mm.overloadpacket, grouped_scaled_mm.overloadpacket])(_matmul_flops)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp8_inductor.kernels.formats import ALIGNMENT, E4M3, E5M2, Block, scale_shape
+from fp8_inductor.kernels.formats import ALIGNMENT, E4M3, E5M2, Block, scale_shape, spread
 
 # The scale of a row of zeros: the smallest normal fp32, whose reciprocal is still finite.
 SMALLEST_SCALE = 2.0**-126
@@ -88,6 +88,13 @@ def align(input_scale: Tensor, grad_scales: Sequence[Tensor]) -> list[Tensor]:
     return result
 
 
+def widen(q: Tensor, scale: Tensor, block: Block) -> tuple[Tensor, Tensor]:
+    """An operand in fp32, and the scale that is left for after the sum. Blocks' scales vary along it, so they go in."""
+    if block == "block":
+        return q.float() * spread(scale, q.shape, block), scale.new_ones(1, 1)
+    return q.float(), scale
+
+
 def scaled_mm(
     a: Tensor,
     a_scale: Tensor,
@@ -109,8 +116,9 @@ def scaled_mm(
         raise ValueError(f"an FP8 matmul needs one inner size, a multiple of {ALIGNMENT}: got {a.shape} and {b.shape}")
     if a.dtype == b.dtype == E5M2:
         raise ValueError("an FP8 matmul cannot take two e5m2 operands")
+    (a, a_scale), (b, b_scale) = widen(a, a_scale, a_block), widen(b, b_scale, b_block)
     with torch.autocast(a.device.type, enabled=False):
-        out = (a.float() @ b.float().mT) * b_scale.mT * a_scale
+        out = (a @ b.mT) * b_scale.mT * a_scale
     return (out if bias is None else out + bias).to(dtype)
 
 
@@ -136,11 +144,6 @@ def add_products(products: Sequence[Tensor]) -> Tensor:
 def snapshot(x: Tensor) -> Tensor:
     """A clone that the compiler cannot take for needless, as it does even where `x` is changed afterwards."""
     return x.clone()
-
-
-def dequantize(data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """The real values of a stored weight, whose e4m3 bytes are held as uint8."""
-    return (data.view(E4M3).float() * scale).to(dtype).contiguous()
 
 
 def quantize_rows(x: Tensor, dtype: torch.dtype = E4M3, pow2: bool = False) -> tuple[Tensor, Tensor]:

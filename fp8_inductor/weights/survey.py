@@ -14,6 +14,20 @@ from fp8_inductor.weights.layer import StoredWeight, is_conv1d
 _HALF = (torch.bfloat16, torch.float16)
 
 
+def _is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or is_conv1d(module)
+
+
+def weight_names(module: nn.Module) -> list[str]:
+    """A linear's weight, or the stacks of a module of transformers' experts, which says which way round they lie."""
+    if _is_linear(module):
+        return ["weight"]
+    if not (hasattr(module, "num_experts") and isinstance(getattr(module, "is_transposed", None), bool)):
+        return []
+    stacks = [name for name, held in module.named_parameters(recurse=False) if held.dim() == 3]
+    return [name.removesuffix("_fp8") for name in stacks]
+
+
 def _sizes(layer: Any) -> tuple[int, int]:
     """Output and input features."""
     return (layer.nf, layer.nx) if is_conv1d(layer) else (layer.out_features, layer.in_features)
@@ -32,7 +46,7 @@ class Survey:
         self._model = model
         self.names: dict[nn.Module, list[str]] = {}
         for name, module in model.named_modules(remove_duplicate=False):
-            if isinstance(module, nn.Linear) or is_conv1d(module):
+            if weight_names(module):
                 self.names.setdefault(module, []).append(name)
         modules = list(model.modules())
         tensors = [t for module in modules for t in (*module.parameters(recurse=False), *module.buffers(recurse=False))]
@@ -43,7 +57,7 @@ class Survey:
         self._embeddings = {(m.num_embeddings, m.embedding_dim) for m in modules if isinstance(m, nn.Embedding)}
         self._adapters: set[nn.Module] = set()
         for module in modules:
-            for first, second in pairwise(child for child in module.children() if child in self.names):
+            for first, second in pairwise(child for child in module.children() if _is_linear(child)):
                 (rank, inputs), (outputs, inner) = _sizes(first), _sizes(second)
                 if rank == inner and is_adapter_size(inputs, rank, outputs):
                     self._adapters |= {first, second}
@@ -53,7 +67,7 @@ class Survey:
             return True
         outputs, inputs = _sizes(layer)
         like_an_embedding = outputs != inputs and (outputs, inputs) in self._embeddings
-        is_last = layer is next(reversed(self.names))
+        is_last = layer is next(filter(_is_linear, reversed(self.names)))
         return is_last and (like_an_embedding or is_head_size(outputs, inputs))
 
     def _is_router(self, layer: nn.Module, name: str) -> bool:
@@ -70,22 +84,33 @@ class Survey:
             for sibling_name, sibling in parent.named_children()
         )
 
-    def reason(self, layer: nn.Module) -> str:
-        """Why the layer is left alone, or an empty string."""
-        weight, names = dict(layer.named_parameters(recurse=False)).get("weight"), self.names[layer]
+    def obstacle(self, layer: nn.Module, name: str) -> str:
+        """Why one of the layer's weights cannot be stored, or an empty string."""
+        weight = dict(layer.named_parameters(recurse=False)).get(name)
         if weight is None or type(weight) is not nn.Parameter or weight.layout != torch.strided:
             return "its weight is not a plain parameter"
         if getattr(getattr(layer, "_hf_hook", None), "offload", False):
             return "accelerate offloads its weight"
         if weight.dtype not in (*_HALF, torch.float32):
             return f"its dtype is {weight.dtype}"
-        if weight.dim() != 2 or any(size == 0 or size % ALIGNMENT for size in weight.shape):
+        if (_is_linear(layer) and weight.dim() != 2) or any(
+            size == 0 or size % ALIGNMENT for size in weight.shape[-2:]
+        ):
             return f"its shape {list(weight.shape)} is not in multiples of {ALIGNMENT}"
-        if self._holders[_identity(weight)] > 1:
-            return "its weight is tied to another"
-        if any(self._is_head(layer, name) for name in names):
+        return "its weight is tied to another" if self._holders[_identity(weight)] > 1 else ""
+
+    def reason(self, layer: nn.Module, name: str = "weight") -> str:
+        """Why it is left alone, or an empty string."""
+        if obstacle := self.obstacle(layer, name):
+            return obstacle
+        weight, names, is_linear = layer.get_parameter(name), self.names[layer], _is_linear(layer)
+        if any("modules_to_save" in path.split(".") for path in names):
+            return "peft trains it whole"
+        if not is_linear and any(path.endswith(".base_layer") for path in names):
+            return "peft adds an adapter to the stack itself"
+        if is_linear and any(self._is_head(layer, path) for path in names):
             return "output head over a vocabulary"
-        if any(self._is_router(layer, name) for name in names):
+        if is_linear and any(self._is_router(layer, path) for path in names):
             return "expert router"
         if layer in self._adapters or any(map(is_adapter_name, names)):
             return "low-rank adapter"

@@ -286,7 +286,8 @@ class Generator:
     def stored(self, a, outputs):
         """A linear on a stored weight: as it is, or on what has only that weight's shape."""
         inputs = a.shape[-1]
-        layer = self.layer(inputs, outputs, "nn.init.normal_({}.weight, std=2)", "quantize_weights({})")
+        store = "store_in_blocks({})" if (inputs + outputs) % 32 else "quantize_weights({})"
+        layer = self.layer(inputs, outputs, "nn.init.normal_({}.weight, std=2)", store)
         weight = f"{layer}.weight"
         forms = [
             f"{weight}.clone()",

@@ -59,7 +59,7 @@ def test_every_kernel_builds_and_fits_the_card(built, name):
     assert all(kernels(built(name), prefix) for prefix in PROGRAMS[name].kernels)
     assert max(kernel["shared"] for kernel in built(name)["kernels"]) <= SHARED_MEMORY[90]
     # No op is left to run as its reference.
-    assert set(built(name)["calls"]) <= {"extern_kernels._scaled_mm", "each_scaled_mm"}
+    assert set(built(name)["calls"]) <= {"extern_kernels._scaled_mm", "each_scaled_mm", "block_scaled_mm"}
 
 
 @pytest.mark.parametrize("name", programs(["template", "template_dynamic", "experts"]))
@@ -76,6 +76,10 @@ def test_the_template_uses_the_tensor_cores_and_tma(built, name):
 def test_the_library_can_run_every_matmul(built, name):
     assert built(name)["calls"] == ["extern_kernels._scaled_mm" if name == "library" else "each_scaled_mm"] * 3
     assert not kernels(built(name), ("triton_tem", "fp8_mm", "fp8_stream"))
+
+
+def test_block_scales_go_to_the_librarys_kernel_for_them(built):
+    assert built("stored_blocks")["calls"] == ["block_scaled_mm"] * 4
 
 
 def test_epilogues_are_warp_specialised(built):

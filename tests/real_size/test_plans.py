@@ -41,7 +41,8 @@ def expected(layer, run, setting):
     if setting != "forced" and not stored and tokens == 16:
         return {}
     column = "stored" if stored and setting != "forced" else setting
-    return {module: row[column] if train else "F" for module, row in TABLE[layer].items() if row[column]}
+    rows = {module: row for module, row in TABLE[layer].items() if setting != "l40s" or ".experts." not in module}
+    return {module: row[column] if train else "F" for module, row in rows.items() if row[column]}
 
 
 def converted(plan):

@@ -4,6 +4,7 @@ Compared only at the end, a last bit's difference would grow with every cast, un
 """
 
 import copy
+from unittest import mock
 
 import sympy
 import torch
@@ -17,6 +18,7 @@ from fp8_inductor.kernels.matmul import probe, template
 from fp8_inductor.kernels.matmul.table import Picker
 from fp8_inductor.passes.lower.choose import KERNEL
 from fp8_inductor.passes.lower.fuse import fuse
+from fp8_inductor.passes.lower.portable import inline
 from tests.support.interpreter import InterpreterLauncher
 from tests.support.running import Run, graphs_run_by
 from tests.support.yardstick import error
@@ -156,6 +158,12 @@ class _Lockstep(_Kernels):
         return max(_distance(draw.float(), self.want[position].float()) for draw in draws)
 
 
+def _inline_all_but_matmuls(node, function):
+    """The library's matmul for block scales then runs as its reference and in step, as its others do."""
+    if node.target is not ops.scaled_mm:
+        inline(node, function)
+
+
 def through_kernels(device="cpu", picker=None, in_step=True):
     """As `through_reference`, after the fuse pass. Without `in_step`, the kernels go on with each other's results.
 
@@ -172,7 +180,8 @@ def through_kernels(device="cpu", picker=None, in_step=True):
         for position, node in enumerate(module.graph.nodes):
             node.meta["position"] = position
             node.meta["scale"] = node.args[1].meta["position"] if node.target is ops.cast else None
-        fuse(module.graph, lambda _: _TARGET, picker)
+        with mock.patch(f"{fuse.__module__}.inline", _inline_all_but_matmuls):
+            fuse(module.graph, lambda _: _TARGET, picker)
         module.graph.lint()
 
         def run(*inputs):

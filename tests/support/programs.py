@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import fp8_inductor
+from tests.support.blocks import store_in_blocks
 from tests.support.yardstick import step
 
 
@@ -127,6 +128,12 @@ def few_tokens(count=5, stored=False):
     return model, [tokens(count, 272)]
 
 
+def stored_blocks():
+    parts = {"up": linear(144, 272), "down": linear(272, 144)}
+    model = Lambda(lambda m, x: x + m.down(F.gelu(m.up(x))), **parts)
+    return store_in_blocks(model), [tokens(37, 144)]
+
+
 def experts():
     return Lambda(lambda m, x: torch.bmm(x, m.w), w=torch.randn(3, 48, 32)), [tokens(3, 21, 48)]
 
@@ -183,6 +190,7 @@ PROGRAMS = {
     "conv1d": Case(conv1d, options={"fp8.grad_dtype": "e5m2"}),
     "few_tokens": Case(few_tokens, ("fp8_stream",), {"fp8.gemm_backend": "triton"}),
     "few_tokens_stored": Case(lambda: few_tokens(70, True), ("fp8_stream",), {"fp8.gemm_backend": "triton"}, True),
+    "stored_blocks": Case(lambda: in_bfloat16(stored_blocks), ("fp8_rows", "fp8_tiles"), _AS_EAGER_ROUNDS, True),
     "experts": Case(experts),
     "padded": Case(lambda: swiglu_block(64, 172)),
     "padded_dynamic": Case(lambda: gelu_block(131, (2, 21)), dynamic=True),

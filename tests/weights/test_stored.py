@@ -49,7 +49,7 @@ def test_each_channel_keeps_its_precision_and_the_original_is_released(dtype):
     assert quantize_weights(model) is model
     layer = model[0]
     assert original() is None and isinstance(layer, nn.Linear)
-    assert (layer.weight_fp8.dtype, layer.weight_fp8.shape) == (torch.uint8, (128, 64))
+    assert (layer.weight_fp8.dtype, layer.weight_fp8.shape) == (torch.float8_e4m3fn, (128, 64))
     assert (layer.weight_scale.dtype, layer.weight_scale.shape) == (torch.float32, (128, 1))
     assert torch.equal(
         layer.weight, (layer.weight_fp8.view(torch.float8_e4m3fn).float() * layer.weight_scale).to(dtype)
@@ -118,7 +118,7 @@ def test_copies_are_equal_and_independent(duplicate):
 def test_a_safetensors_checkpoint_loads_strictly_also_into_a_model_without_memory(tmp_path):
     safetensors = pytest.importorskip("safetensors.torch")
     model = quantize_weights(mlp())
-    assert set(model.state_dict()) == {"0.bias", *(f"{layer}.{key}" for layer in "02" for key in KEYS)}
+    assert set(model.state_dict()) == {"0.bias", *(f"{layer}.{key}" for layer in "02" for key in ("weight", *KEYS))}
     safetensors.save_file(model.state_dict(), tmp_path / "model.safetensors")
     state = safetensors.load_file(tmp_path / "model.safetensors")
     for fresh, assign in ((mlp(seed=1), False), (mlp(seed=1).to("meta"), True)):
@@ -129,10 +129,10 @@ def test_a_safetensors_checkpoint_loads_strictly_also_into_a_model_without_memor
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda state: state | {"0.weight_format": torch.tensor(2)}, "0.weight_format is 2.*only format 1"),
+        (lambda state: state | {"0.weight_format": torch.tensor(3)}, "0.weight_format is 3.*only formats 1 to 2"),
         (lambda state: mlp().state_dict(), "0.weight is a plain weight"),
         (lambda state: state | {"0.weight_scale": state["0.weight_scale"].half()}, "must be torch.float32"),
-        (lambda state: state | {"0.weight_fp8": state["0.weight_fp8"].t()}, r"must be torch.uint8 \[128, 64\]"),
+        (lambda state: state | {"0.weight_fp8": state["0.weight_fp8"].t()}, r"must be torch.float8_e4m3fn \[128, 64\]"),
         (lambda state: {key: value for key, value in state.items() if "scale" not in key}, "has no 0.weight_scale"),
     ],
 )
@@ -142,6 +142,12 @@ def test_a_wrong_checkpoint_is_refused_even_when_not_strict(spoil, message):
     with pytest.raises(RuntimeError, match=message):
         model.load_state_dict(spoil(quantize_weights(mlp()).state_dict()), strict=False)
     assert torch.equal(model[0].weight, before)
+
+
+def test_a_layer_that_was_stored_on_its_own_loads_too():
+    layer, fresh = (quantize_weights(mlp(seed)[0]) for seed in range(2))
+    fresh.load_state_dict(layer.state_dict())
+    assert torch.equal(fresh(tokens()), layer(tokens()))
 
 
 def test_a_partial_checkpoint_names_the_missing_keys():
@@ -272,6 +278,6 @@ def test_an_exported_model_runs_without_this_package(tmp_path):
     programs = [torch.export.export(model, (x,), strict=strict) for strict in (True, False)]
     for program in programs:
         assert "fp8_inductor." not in program.graph_module.code and torch.equal(program.module()(x), model(x))
-        assert sum(tensor.dtype == torch.uint8 for tensor in program.state_dict.values()) == 2
+        assert sum(tensor.dtype == torch.float8_e4m3fn for tensor in program.state_dict.values()) == 2
     package = torch._inductor.aoti_compile_and_package(programs[1], package_path=str(tmp_path / "model.pt2"))
     torch.testing.assert_close(torch._inductor.aoti_load_package(package)(x), model(x), rtol=0.02, atol=0.01)

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 import fp8_inductor
+from tests.support.blocks import store_in_blocks
 from tests.support.running import through_reference
 from tests.support.yardstick import Yardstick, error
 from tests.workflows.common import Block, Stack, compiled, flat, forced, rows, run_recipe
@@ -78,12 +79,7 @@ class Gained(Block):
         return super().forward(x) * self.gain
 
 
-def fsdp2(mesh):
-    plain = Stack(block=Gained).to(mesh.device_type)
-    x, target = torch.randn(2, 400, 64, device=mesh.device_type).bfloat16().float()
-    model = copy.deepcopy(plain)
-    run_recipe("FSDP2", model=model, mesh=mesh)
-    assert model.layers[0].gain.to_local().numel() == (dist.get_rank() == 0)
+def keeping_no_weight(model):
     kept = []
 
     def forward(x):
@@ -93,7 +89,16 @@ def fsdp2(mesh):
         assert len(weights) >= 4 and not any(weight.untyped_storage().nbytes() for weight in weights)
         return output
 
-    got = gradients(model, forward, *my_share(x, target))
+    return forward
+
+
+def fsdp2(mesh):
+    plain = Stack(block=Gained).to(mesh.device_type)
+    x, target = torch.randn(2, 400, 64, device=mesh.device_type).bfloat16().float()
+    model = copy.deepcopy(plain)
+    run_recipe("FSDP2", model=model, mesh=mesh)
+    assert model.layers[0].gain.to_local().numel() == (dist.get_rank() == 0)
+    got = gradients(model, keeping_no_weight(model), *my_share(x, target))
     assert len(rows()) == len(rows(fp8=True)) > 0
     matrices = lambda grads: [flat(grad for grad in grads.values() if grad.dim() == 2)]  # noqa: E731
     assert_close_to_one_process(got, plain, x, target, matrices, torch.bfloat16)
@@ -116,7 +121,42 @@ def tensor_parallel_with_one_shard_1000_times_larger(mesh):
     assert_close_to_one_process(got, plain, x, target, each_shard)
 
 
+def trained_beside_stored(model, function, x, target):
+    (function(x).float() * target).sum(-1).mean().backward()
+    grads = [p.grad for p in model.parameters() if p.requires_grad]
+    return flat(grad.full_tensor() if isinstance(grad, DTensor) else grad for grad in grads)
+
+
+def half_in_blocks():
+    return fp8_inductor.quantize_weights(store_in_blocks(Stack(), skip=["up"]))
+
+
+def ddp_does_not_send_stored_bytes_at_each_step(mesh):
+    alone, (x, target) = half_in_blocks().to(mesh.device_type), torch.randn(2, 400, 64, device=mesh.device_type)
+    model = copy.deepcopy(alone)
+    wrapped = DistributedDataParallel(model, init_sync=dist.get_backend() == "nccl")  # gloo cannot send float8
+    assert sum(each.nbytes for each in wrapped.modules_buffers) < 0.05 * 4 * 64 * HIDDEN
+    got = trained_beside_stored(model, compiled(wrapped), *my_share(x, target))
+    assert 0.005 < error(got, trained_beside_stored(alone, alone, x, target)) < 0.06
+
+
+def fsdp2_shards_stored_bytes(mesh):
+    alone = half_in_blocks().to(mesh.device_type)
+    x, target = torch.randn(2, 400, 64, device=mesh.device_type).bfloat16().float()
+    model = copy.deepcopy(alone)
+    run_recipe("FSDP2", model=model, mesh=mesh)
+    got = trained_beside_stored(model, keeping_no_weight(model), *my_share(x, target))
+    assert 0.005 < error(got, trained_beside_stored(alone, alone, x, target)) < 0.06
+    assert {row["operands"][1]["producer"] for row in rows(fp8=True)} == {"stored"}
+    for name in ("up", "down"):
+        layer, whole = (getattr(each.layers[1], name) for each in (model, alone))
+        assert layer.weight_fp8.to_local().nbytes == 64 * HIDDEN // mesh.size()
+        assert torch.equal(layer.weight.full_tensor(), whole.weight)
+
+
 CHECKS = [ddp, ddp_with_a_bucket_boundary_after_each_norm, fsdp2, tensor_parallel_with_one_shard_1000_times_larger]
+ON_STORED_WEIGHTS = [ddp_does_not_send_stored_bytes_at_each_step, fsdp2_shards_stored_bytes]
+CHECKS += ON_STORED_WEIGHTS
 
 
 def main(rank, folder):

@@ -36,13 +36,14 @@ def test_two_gloo_ranks_are_close_to_one_process(tmp_path):
 
 
 @pytest.mark.gpu
-def test_fsdp2_under_nccl_on_one_card(tmp_path, monkeypatch):
+@pytest.mark.parametrize("check", [ranks.fsdp2, *ranks.ON_STORED_WEIGHTS], ids=lambda check: check.__name__)
+def test_under_nccl_on_one_card(tmp_path, monkeypatch, check):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     torch.cuda.set_device(0)
     dist.init_process_group("nccl", f"file://{tmp_path / 'store'}", world_size=1, rank=0)
     try:
         mesh = init_device_mesh("cuda", (1,))
         with forced():
-            ranks.fsdp2(mesh)
+            check(mesh)
     finally:
         dist.destroy_process_group()

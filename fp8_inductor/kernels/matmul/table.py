@@ -15,6 +15,7 @@ class Problem:
     fast: bool = True
     batched: bool = False
     static: bool = True  # N and K are the same in every call
+    blocks: bool = False  # a weight has a scale for each 128 x 128 block
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Picker:
 
     def alone(self, problem: Problem, target: Target) -> KernelChoice:
         """For a matmul with nothing fused into it."""
+        if problem.blocks:
+            return KernelChoice(BLOCK_SCALED)
         if TEMPLATE.refusal(problem, target, self):
             return KernelChoice(LIBRARY)
         # Only `torch._scaled_mm` promotes its sums at speed, and only the template takes a batch in one launch.
@@ -58,11 +61,13 @@ _NEEDS: dict[str, Callable[[Problem, Target | None, Picker], bool]] = {
     "fast accumulation": lambda problem, _, __: problem.fast,
     "a single matrix": lambda problem, _, __: not problem.batched,
     "fixed widths": lambda problem, _, __: problem.static,
+    "row or tensor scales": lambda problem, _, __: not problem.blocks,
     "few tokens": lambda problem, _, __: problem.shape[0] <= FEW_TOKENS,
     "many tokens": lambda problem, target, _: target is None or problem.shape[0] > FEW_TOKENS,
     "a short sum": lambda problem, _, __: problem.shape[2] <= DEEPEST_EPILOGUE,
 }
-_GENERATED = ("a Hopper GPU", "Triton", "our own kernels", "fast accumulation", "a single matrix", "fixed widths")
+_TRITON = ("a Hopper GPU", "Triton", "row or tensor scales")
+_GENERATED = (*_TRITON, "our own kernels", "fast accumulation", "a single matrix", "fixed widths")
 
 
 @dataclass(frozen=True)
@@ -76,7 +81,8 @@ class Kernel:
 
 LIBRARY = Kernel("library")
 GROUPED = Kernel("library, grouped", ("a Hopper GPU",))
-TEMPLATE = Kernel("triton {tile}", ("a Hopper GPU", "Triton"))
+BLOCK_SCALED = Kernel("library, block scales", ("a Hopper GPU",))
+TEMPLATE = Kernel("triton {tile}", _TRITON)
 AUTOTUNED = Kernel("autotuned", TEMPLATE.needs)  # the template's tiles, and with a free choice the library too
 STREAMING = Kernel("streaming {tile}", (*_GENERATED, "its own swizzle", "few tokens"))
 SUMMED = Kernel("triton {tile}", (*_GENERATED, "its own swizzle", "many tokens"))

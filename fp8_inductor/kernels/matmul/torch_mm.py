@@ -15,6 +15,7 @@ from torch import Tensor
 from fp8_inductor.internals import statically_known_true
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.formats import ALIGNMENT, E5M2, scale_shape
+from fp8_inductor.kernels.matmul.block_scaled import library_block_mm
 from fp8_inductor.kernels.ops import ScaledMatmul
 from fp8_inductor.kernels.reference import padded
 
@@ -88,7 +89,14 @@ class TorchCalls:
 
 
 def scaled_mm(*args: Any) -> Tensor:
-    return TorchCalls().scaled_mm(ScaledMatmul(*args))  # type: ignore[no-any-return]
+    mm = ScaledMatmul(*args)
+    if mm.b_block == "block":
+        product = library_block_mm(*mm[:4], mm.dtype)
+    elif mm.a_block == "block":
+        product = library_block_mm(*_swapped(mm)[:4], mm.dtype).mT.contiguous()
+    else:
+        return TorchCalls().scaled_mm(mm)  # type: ignore[no-any-return]
+    return product if mm.bias is None else (product + mm.bias).to(mm.dtype)  # type: ignore[no-any-return]
 
 
 @functools.cache

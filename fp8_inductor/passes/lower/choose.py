@@ -28,7 +28,8 @@ def problem_of(*matmuls: fx.Node) -> Problem:
     first, columns = arguments(matmuls[0]), sum(hint(shape(node)[-1]) for node in matmuls)
     *batch, rows, depth = shape(first.a)
     static = all(isinstance(extent(size), int) for size in (depth, *(shape(node)[-1] for node in matmuls)))
-    return Problem((hint(rows), columns, hint(depth)), first.fast, bool(batch), static)
+    blocks = "block" in (first.a_block, first.b_block)
+    return Problem((hint(rows), columns, hint(depth)), first.fast, bool(batch), static, blocks)
 
 
 def is_from_inputs(nodes: Iterable[fx.Node]) -> bool:

@@ -22,7 +22,7 @@ from fp8_inductor.kernels.cards.targets import Target
 from fp8_inductor.kernels.cast import align, largest_scale, rowwise, tiled
 from fp8_inductor.kernels.codegen.program import Launcher
 from fp8_inductor.kernels.launch.inductor import InductorLauncher, as_lowering, dense, in_memory
-from fp8_inductor.kernels.matmul import epilogue, lowering, streaming, summed, table
+from fp8_inductor.kernels.matmul import epilogue, lowering, streaming, summed, table, torch_mm
 from fp8_inductor.passes.graph.builder import fake_mode
 from fp8_inductor.passes.graph.nodes import extent, first_input, shape, value
 from fp8_inductor.passes.lower.choose import KERNEL, arguments, by_input, choose_kernels, is_from_inputs, problem_of
@@ -183,6 +183,8 @@ def fuse(graph: fx.Graph, target_of: Callable[[torch.device], Target | None], pi
             fusion.streams()
             stable_topological_sort(graph)
             fusion.alignments()
+        for node in fusion.matmuls(table.BLOCK_SCALED):
+            inline(node, torch_mm.scaled_mm)
         for node in fusion.present(ops.scaled_mm):
             _lower_matmul(node, target, picker)
         for node in fusion.present(*ops.REFERENCES):

@@ -10,14 +10,17 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from fp8_inductor.internals import select_decomp_table
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.matmul import torch_mm
+from fp8_inductor.kernels.reference import widen
 from fp8_inductor.passes.graph.builder import fake_mode
 from fp8_inductor.passes.graph.nodes import value
 
 
-def _widened_mm(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, bias: Any, dtype: Any, *_: Any) -> Tensor:
+def _widened_mm(*args: Any) -> Tensor:
     """bf16 holds every FP8 value exactly."""
+    mm = ops.ScaledMatmul(*args)
+    (a, a_scale), (b, b_scale) = widen(mm.a, mm.a_scale, mm.a_block), widen(mm.b, mm.b_scale, mm.b_block)
     product = (a.bfloat16() @ b.bfloat16().mT) * b_scale.mT * a_scale
-    return (product if bias is None else product + bias).to(dtype)
+    return (product if mm.bias is None else product + mm.bias).to(mm.dtype)
 
 
 def _widened_grouped_mm(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, ends: Tensor, *_: Any) -> Tensor:

@@ -18,7 +18,7 @@ from fp8_inductor.passes.bound import Prover
 from fp8_inductor.passes.graph.inputs import Input
 from fp8_inductor.passes.graph.nodes import hint, identity, is_pointwise, origin, shape, value
 from fp8_inductor.passes.match import siblings
-from fp8_inductor.passes.match.linears import Linear, Matmul, stored_weight
+from fp8_inductor.passes.match.linears import Linear, Matmul, stored_block, stored_weight
 from fp8_inductor.passes.match.producers import producer
 from fp8_inductor.passes.plan import cost
 from fp8_inductor.passes.plan.decision import Decision
@@ -52,7 +52,8 @@ def _selected(patterns: Sequence[str], linear: Linear) -> str | None:
 
 def _problem(decision: Decision, matmul: Matmul) -> table.Problem:
     m, n, k = map(hint, decision.linear.sizes_in(matmul.role))
-    return table.Problem((m, n, k), decision.fast[matmul.role], batched=len(shape(matmul.node)) == 3)
+    batched, blocks = len(shape(matmul.node)) == 3, stored_block(decision.linear) == "block"
+    return table.Problem((m, n, k), decision.fast[matmul.role], batched=batched, blocks=blocks)
 
 
 class Planner:

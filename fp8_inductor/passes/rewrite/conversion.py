@@ -12,7 +12,7 @@ from fp8_inductor.passes.match.linears import Linear, Matmul
 from fp8_inductor.passes.plan.cost import Work
 from fp8_inductor.passes.plan.decision import Decision
 from fp8_inductor.passes.plan.describe import describe
-from fp8_inductor.passes.rewrite.roles import Rewriter
+from fp8_inductor.passes.rewrite.stored import StoredRewriter, describe_stored
 from fp8_inductor.reporting.records import MatmulRecord
 
 
@@ -45,7 +45,7 @@ class Conversion(abc.ABC):
 
     def rewrite(self, graph: fx.Graph, decisions: Sequence[Decision]) -> None:
         """It may fail half way, and must erase no node: the driver's transaction sees to both."""
-        Rewriter(graph, decisions).run()
+        StoredRewriter(graph, decisions).run()
 
     def describe(self, decisions: Sequence[Decision]) -> list[MatmulRecord]:
-        return describe(decisions)
+        return describe_stored(decisions, describe(decisions))

@@ -27,10 +27,10 @@ from fp8_inductor.passes.plan.cost import Work
 from fp8_inductor.passes.plan.decision import Decision
 from fp8_inductor.passes.rewrite.casts import Operand
 from fp8_inductor.passes.rewrite.conversion import Conversion
-from fp8_inductor.passes.rewrite.roles import Rewriter
+from fp8_inductor.passes.rewrite.stored import StoredRewriter
 
 
-class _GroupedRewriter(Rewriter):
+class _GroupedRewriter(StoredRewriter):
     def multiply(self, decision: Decision, matmul: Matmul, a: Operand, b: Operand) -> None:
         node, build = matmul.node, Builder(matmul.node, f"{matmul.role} matmul")
         ends, fast, blocks = argument(node, 2, "offs"), decision.fast[matmul.role], (a.format.block, b.format.block)
