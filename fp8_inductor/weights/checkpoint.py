@@ -18,9 +18,9 @@ _BYTES = {1: torch.uint8, 2: E4M3}  # by format
 BLOCKS: tuple[Block, ...] = ("row", "block")
 
 
-def block_of(scale: Sequence[int], data: Sequence[int], among: Sequence[Block] = BLOCKS) -> Block | None:
+def block_of(scale: Sequence[int], data: Sequence[int]) -> Block | None:
     """From the two shapes, which is all that a checkpoint has to tell it by."""
-    return next((block for block in among if tuple(scale) == scale_shape(data, block)), None)
+    return next((block for block in BLOCKS if tuple(scale) == scale_shape(data, block)), None)
 
 
 def are_valid(scales: Tensor) -> bool:

@@ -96,6 +96,15 @@ def test_experts_with_their_own_scales_are_stacked_in_order(tmp_path):
     assert_same_weights(model, dequantized(folder, tmp_path / "plain"))
 
 
+def test_scales_may_lack_their_dimensions_of_size_1(tmp_path):
+    def squeeze(state, _):
+        state |= {key: held.squeeze() for key, held in state.items() if key.endswith("_scale")}
+
+    model = fp8_inductor.quantize_weights(small())
+    model.save_pretrained(tmp_path / "source")
+    assert_same_state(fp8_inductor.from_pretrained(rewritten(tmp_path / "source", tmp_path / "fp8", squeeze)), model)
+
+
 def test_stacks_that_lie_the_other_way_round_keep_their_blocks(tmp_path):
     def with_stacks(state, config):
         in_blocks(state, config)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import pickle
 import re
 from collections.abc import Iterator, Mapping
@@ -73,6 +74,12 @@ def _headers(file: Path) -> dict[str, Tensor]:
             return _load(file, "meta")
         with safe_open(file, "pt") as opened:  # A mapped tensor costs nothing until its values are read.
             return {key: opened.get_tensor(key).to("meta") for key in opened.offset_keys()}
+
+
+def _fits(scale: Tensor, data: Tensor, block: Block) -> bool:
+    """Some writers drop the dimensions of size 1."""
+    wanted = scale_shape(data.shape, block)
+    return scale.shape in (wanted, tuple(size for size in wanted if size != 1))
 
 
 class Files:
@@ -147,7 +154,7 @@ class Files:
             raise self.error(key, f"is in FP8, but its scales are missing: there is no {names[0]} or {names[1]}.")
         scale = self.shapes.pop(name)
         is_single = "tensor" in scheme.blocks and scale.numel() == data.shape[:-2].numel()
-        block = "tensor" if is_single else checkpoint.block_of(scale.shape, data.shape, scheme.blocks)
+        block = "tensor" if is_single else next((b for b in scheme.blocks if _fits(scale, data, b)), None)
         if block is None:
             wanted = " or ".join(f"{list(scale_shape(data.shape, b))} for {b} scales" for b in scheme.blocks)
             raise self.error(name, f"has the shape {list(scale.shape)}, but config.json calls for {wanted}.")
@@ -185,8 +192,8 @@ class Files:
         scale = (scale.view(torch.float8_e8m0fnu) if scale.dtype == torch.uint8 else scale).float()
         if not checkpoint.are_valid(scale):
             raise self.error(name, "holds NaN, infinity or a negative number.")
-        if scale.shape == (wanted := scale_shape(sizes, self.blocks[key])):
-            return scale
+        if scale.numel() == math.prod(wanted := scale_shape(sizes, self.blocks[key])):
+            return scale.reshape(wanted)
         return scale.reshape(scale_shape(sizes, "tensor")).expand(wanted).contiguous()
 
     def quantized(self, key: str) -> Quantized:

@@ -51,7 +51,9 @@ class Route:
             columns = self(lambda key: shapes[key][..., :1])
         except (RuntimeError, ValueError, KeyError):  # a conversion that reshapes
             return False
-        return all(columns[key].shape == (*made.shape[:-1], 1) for key, made in self(shapes.__getitem__).items())
+        rows = {key: made.shape[:-1] for key, made in self(shapes.__getitem__).items()}
+        # transformers 5.17 drops a single column's dimension as it splits experts.
+        return all(columns[key].shape in ((*sizes, 1), sizes) for key, sizes in rows.items())
 
     def carry(self, read: Callable[[str], Quantized]) -> dict[str, Quantized | None]:
         """For a route that keeps rows, from sources with one kind of scales. None where it cuts through blocks."""
@@ -66,7 +68,9 @@ class Route:
 
         made, rows = self(data), self(scales.__getitem__)
         (block,) = blocks
-        return {key: Quantized.from_rows(made[key], rows[key], block) for key in made}
+        return {
+            key: Quantized.from_rows(held, rows[key].reshape(*held.shape[:-1], -1), block) for key, held in made.items()
+        }
 
 
 def _renamed(renamings: list[Any], key: str) -> str:
