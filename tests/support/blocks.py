@@ -32,5 +32,5 @@ def store_in_blocks(model, **settings):
     state = fp8_inductor.quantize_weights(model, **settings).state_dict()
     for key in [key.removesuffix("_fp8") for key in state if key.endswith("_fp8")]:
         state[key + "_fp8"], state[key + "_scale"] = rounded_in_blocks(plain[key])
-    model.load_state_dict(state, assign=state[key].is_meta)
+    model.load_state_dict(state, assign=any(held.is_meta for held in plain.values()))
     return model
