@@ -13,12 +13,14 @@ if TYPE_CHECKING:
     from fp8_inductor.inspect.explanation import explain
     from fp8_inductor.reporting.report import report
     from fp8_inductor.stored import quantize_weights
+    from fp8_inductor.weights.all_gather import enable_fp8_all_gather
 
-__all__ = ["audit", "explain", "quantize_weights", "report"]
+__all__ = ["audit", "enable_fp8_all_gather", "explain", "quantize_weights", "report"]
 
 # Loaded at first use, since importing torch's compiler takes seconds and the command line's help should not.
 _HOMES = {
     "audit": "inspect.audit.auditing",
+    "enable_fp8_all_gather": "weights.all_gather",
     "explain": "inspect.explanation",
     "quantize_weights": "stored",
     "report": "reporting.report",

@@ -35,6 +35,7 @@ class Options:
     swizzle: tuple[int, ...] = ()  # empty: by shape
     kernels: str = "auto"
     recompute: bool = True
+    cast_before_gather: bool | str = "auto"
     tuning_table: str | None = None
     debug: bool | str | None = field(default=None, repr=False)  # no part of a cache key; None asks the environment
 
@@ -134,6 +135,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "swizzle": _swizzle,
     "kernels": _one_of("auto", "inductor"),
     "recompute": _one_of(True, False),
+    "cast_before_gather": _one_of("auto", True, False),
     "tuning_table": _table,
     "debug": _debug,
 }

@@ -1,6 +1,10 @@
 """Puts some cases of a test in the quick tier, or on every version of torch. See docs/testing.md."""
 
+import os
+
 import pytest
+
+long = pytest.mark.skipif(not os.environ.get("FP8_LONG_TESTS"), reason="too long for CI: set FP8_LONG_TESTS=1")
 
 
 def sampled(cases, quick=(), internals=()):

@@ -13,15 +13,16 @@ from torch import nn
 import fp8_inductor.backend
 from tests.support.yardstick import error
 
-RECIPES = Path(__file__).parents[2] / "docs" / "recipes.md"
+DOCS = Path(__file__).parents[2] / "docs"
+RECIPES = [DOCS / page for page in ("recipes.md", "several-gpus.md")]
 OPTIONS = {"fp8.force": True, "fp8.strict": True}
 VOCABULARY = 96
 LLAMA_LINEARS = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}
 
 
 def recipes():
-    """The Python blocks of docs/recipes.md, by the heading that each stands under."""
-    sections = re.split(r"^#+ (.*)\n", RECIPES.read_text(), flags=re.MULTILINE)[1:]
+    """The Python blocks of the pages of recipes, by the heading that each stands under."""
+    sections = re.split(r"^#+ (.*)\n", "".join(page.read_text() for page in RECIPES), flags=re.MULTILINE)[1:]
     blocks = (re.findall(r"```python\n(.*?)```", text, re.DOTALL) for text in sections[1::2])
     return {heading: "\n".join(code) for heading, code in zip(sections[0::2], blocks, strict=True) if code}
 
@@ -29,7 +30,7 @@ def recipes():
 def run_recipe(heading, **names):
     """Runs a recipe with the names that it takes for granted, and returns all its names."""
     names = {"torch": torch, "fp8_inductor": fp8_inductor, **names}
-    exec(compile(recipes()[heading], f"{RECIPES}: {heading}", "exec"), names)
+    exec(compile(recipes()[heading], f"recipe: {heading}", "exec"), names)
     return names
 
 

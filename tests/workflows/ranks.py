@@ -1,24 +1,16 @@
-"""One of two gloo ranks: `python -m tests.workflows.ranks RANK FOLDER` runs every check, and writes their outcomes."""
+"""DDP, FSDP2 and tensor parallelism against one process, as checks for `tests.support.gloo`."""
 
 import copy
-import datetime
-import json
-import sys
-import traceback
-from pathlib import Path
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-import fp8_inductor
-from tests.support.running import through_reference
 from tests.support.yardstick import Yardstick, error
-from tests.workflows.common import Block, Stack, compiled, flat, forced, rows, run_recipe
+from tests.workflows.common import Block, Stack, compiled, flat, rows, run_recipe
 
 HIDDEN = 160
 
@@ -43,7 +35,7 @@ def my_share(*tensors):
     return (tensor.chunk(dist.get_world_size())[dist.get_rank()] for tensor in tensors)
 
 
-def ddp(mesh):
+def ddp(mesh, _):
     plain, (x, target) = Stack(), torch.randn(2, 400, 64)
     model = copy.deepcopy(plain)
     got = gradients(model, run_recipe("DDP", model=model)["model"], *my_share(x, target))
@@ -51,7 +43,7 @@ def ddp(mesh):
     assert_close_to_one_process(got, plain, x, target)
 
 
-def ddp_with_a_bucket_boundary_after_each_norm(mesh):
+def ddp_with_a_bucket_boundary_after_each_norm(mesh, _):
     plain, (x, target) = Stack(), torch.randn(2, 400, 64)
     model = copy.deepcopy(plain)
     wrapped = DistributedDataParallel(model, bucket_cap_mb=0.01)
@@ -78,7 +70,7 @@ class Gained(Block):
         return super().forward(x) * self.gain
 
 
-def fsdp2(mesh):
+def fsdp2(mesh, _):
     plain = Stack(block=Gained).to(mesh.device_type)
     x, target = torch.randn(2, 400, 64, device=mesh.device_type).bfloat16().float()
     model = copy.deepcopy(plain)
@@ -100,7 +92,7 @@ def fsdp2(mesh):
     assert all(grad.isfinite().all() and grad.any() for grad in got.values())
 
 
-def tensor_parallel_with_one_shard_1000_times_larger(mesh):
+def tensor_parallel_with_one_shard_1000_times_larger(mesh, _):
     plain, (x, target) = Stack(depth=1), torch.randn(2, 400, 64)
     with torch.no_grad():
         plain.layers[0].up.weight[HIDDEN // 2 :] *= 1000
@@ -117,26 +109,3 @@ def tensor_parallel_with_one_shard_1000_times_larger(mesh):
 
 
 CHECKS = [ddp, ddp_with_a_bucket_boundary_after_each_norm, fsdp2, tensor_parallel_with_one_shard_1000_times_larger]
-
-
-def main(rank, folder):
-    patience = datetime.timedelta(minutes=3)
-    dist.init_process_group("gloo", f"file://{folder / 'store'}", patience, world_size=2, rank=rank)
-    mesh, outcomes = init_device_mesh("cpu", (2,)), {}
-    for check in CHECKS:
-        torch.compiler.reset()
-        torch.manual_seed(0)
-        try:
-            with through_reference() as graphs, forced():
-                check(mesh)
-            assert graphs.fp8_matmuls >= 6
-            outcomes[check.__name__] = ""
-        except Exception:
-            outcomes[check.__name__] = f"{traceback.format_exc(-3)}\n{fp8_inductor.report()}"
-    (folder / f"{rank}.json").write_text(json.dumps(outcomes))
-    dist.barrier()
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]))

@@ -1,48 +1,58 @@
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
+import re
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
+from tests.support.gloo import assert_checks_pass, run_python
+from tests.support.tiers import long
+from tests.workflows import gathered_ranks as gathered
 from tests.workflows import ranks
+from tests.workflows import sequence_ranks as sequence
 from tests.workflows.common import forced
 
 pytestmark = pytest.mark.slow
 
 
-def run_two_ranks(folder):
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-    commands = ([sys.executable, "-m", ranks.__name__, str(rank), str(folder)] for rank in range(2))
-    processes = [subprocess.Popen(command, cwd=Path(__file__).parents[2], env=environment) for command in commands]
-    try:
-        assert [process.wait(timeout=600) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
-
-
 @pytest.mark.internals
 def test_two_gloo_ranks_are_close_to_one_process(tmp_path):
-    outcomes = run_two_ranks(tmp_path)
-    assert [list(rank) for rank in outcomes] == [[check.__name__ for check in ranks.CHECKS]] * 2
-    failures = [failure for rank in outcomes for failure in rank.values() if failure]
-    assert not failures, "\n".join(failures)
+    assert_checks_pass({2: ranks.CHECKS}, tmp_path)
+
+
+def test_fp8_all_gathers_on_two_ranks_and_on_three_with_uneven_shards(tmp_path):
+    two = [gathered.trains_and_resumes, gathered.stacked_experts, sequence.tokens_and_gradients_are_gathered_in_fp8]
+    two += [sequence.ranks_that_convert_differently_gather_as_before]
+    assert_checks_pass({2: two, 3: [gathered.trains_and_resumes]}, tmp_path)
+
+
+@long
+def test_fp8_all_gathers_on_four_ranks_and_in_rarer_setups(tmp_path):
+    two = [gathered.trains_and_resumes, gathered.weights_that_are_gathered_as_before, sequence.a_gather_written_by_hand]
+    two += [sequence.a_bias_keeps_its_gradient_in_bf16_under_a_checkpoint]
+    four = [gathered.trains_and_resumes, gathered.with_tensor_parallelism, gathered.other_ways_to_shard]
+    assert_checks_pass({2: two, 3: [gathered.stacked_experts], 4: four}, tmp_path)
+
+
+@long
+def test_the_example_trains_under_torchrun():
+    pytest.importorskip("transformers")
+    launch = ["--nproc-per-node", 2, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
+    launch += ["--local-addr", "127.0.0.1", "-m", "tests.workflows.example_rank"]
+    printed = run_python("-m", "torch.distributed.run", *launch, "--device", "cpu", "--steps", 12)
+    first, last = map(float, re.findall(r"loss (\S+)", printed))
+    assert last < 0.7 * first and "21 of 21 matmuls run in FP8" in printed
 
 
 @pytest.mark.gpu
-def test_fsdp2_under_nccl_on_one_card(tmp_path, monkeypatch):
+@pytest.mark.parametrize("check", [ranks.fsdp2, gathered.matches_plain_fsdp2])
+def test_fsdp2_under_nccl_on_one_card(check, tmp_path, monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     torch.cuda.set_device(0)
     dist.init_process_group("nccl", f"file://{tmp_path / 'store'}", world_size=1, rank=0)
     try:
         mesh = init_device_mesh("cuda", (1,))
         with forced():
-            ranks.fsdp2(mesh)
+            check(mesh, tmp_path)
     finally:
         dist.destroy_process_group()

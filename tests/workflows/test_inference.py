@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fp8_inductor
+from tests.support.tiers import long
 from tests.support.yardstick import Yardstick, error
 from tests.workflows.common import (
     LLAMA_LINEARS,
@@ -68,6 +69,14 @@ def test_generate_with_a_growing_cache(counter, graphs):
     assert_counts_on(run_recipe("generate with a growing cache", model=model, prompts=prompts())["output"])
     assert graphs.fp8_matmuls == 12 * len(LLAMA_LINEARS)
     assert fp8_inductor.report().to_dict()["graphs"] <= 3  # the cache is empty, then strided, then contiguous
+
+
+@long
+def test_llama_4_generates_in_fp8_with_a_growing_cache(graphs):
+    model = language_model("llama4_text", num_local_experts=2, intermediate_size_mlp=128).eval()
+    output = run_recipe("generate with a growing cache", model=model, prompts=prompts())["output"]
+    assert output.size(1) == max(LENGTHS) + 12 and converted() >= LLAMA_LINEARS
+    assert graphs.fp8_matmuls == 12 * (len(LLAMA_LINEARS) + 2)  # with the experts' two batched matmuls
 
 
 def test_the_report_says_that_generate_on_a_compiled_wrapper_ran_uncompiled(counter, graphs):

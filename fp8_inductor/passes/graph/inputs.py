@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import fx
 
 from fp8_inductor.kernels import ops
 from fp8_inductor.names import dotted
-from fp8_inductor.passes.graph.nodes import is_tensor
+from fp8_inductor.passes.graph.nodes import is_tensor, same
+from fp8_inductor.weights.gathered import GatheredWeight
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,18 @@ class Input:
     trainable: bool
     buffer: bool = False  # or computed from one. Buffers are state, which code after a graph break may update
     before_break: bool = False  # its graph ends in a graph break
+    gathered: bool = False  # FSDP2 gathers it in FP8
+    even: bool | None = None  # for a DTensor: whether its parts have the same size on every rank
+
+
+def _splits_evenly(tensor: Any) -> bool | None:
+    if not (isinstance(tensor, torch.Tensor) and hasattr(tensor, "placements") and hasattr(tensor, "device_mesh")):
+        return None
+    parts = [1] * tensor.dim()
+    for placement, ranks in zip(tensor.placements, tensor.device_mesh.shape, strict=True):
+        if hasattr(placement, "dim"):
+            parts[placement.dim] *= ranks
+    return all(same(size % count, 0) for size, count in zip(tensor.shape, parts, strict=True))
 
 
 def describe_inputs(module: fx.GraphModule) -> list[Input]:
@@ -30,7 +44,9 @@ def describe_inputs(module: fx.GraphModule) -> list[Input]:
         is_buffer = bool(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")) or "._buffers[" in source
         is_parameter = isinstance(example, torch.nn.Parameter) or "._parameters[" in source
         trainable = bool(getattr(example, "requires_grad", False))
-        described.append(Input(dotted(source), is_parameter or is_buffer, trainable, is_buffer and not is_parameter))
+        found = Input(dotted(source), is_parameter or is_buffer, trainable, is_buffer and not is_parameter)
+        gathered = isinstance(getattr(example, "_local_tensor", example), GatheredWeight)
+        described.append(replace(found, gathered=gathered, even=_splits_evenly(example)))
     return [replace(each, before_break=breaks) for each in described]
 
 

@@ -8,6 +8,12 @@ from torch import fx
 
 from fp8_inductor.internals import stable_topological_sort
 
+REPLACED = "fp8_replaced"  # in a node's meta: another node has its effect now, so it may go once it is unused
+
+
+def _must_stay(node: fx.Node) -> bool:
+    return node.op != "call_function" or (node.is_impure() and REPLACED not in node.meta)
+
 
 def detach(node: fx.Node) -> None:
     """Takes an unused node off its inputs. Inside a transaction this stands for erasing, which cannot be undone."""
@@ -32,4 +38,4 @@ def transaction(graph: fx.Graph) -> Iterator[None]:
         for earlier, later in itertools.pairwise(before):
             earlier.append(later)
         raise
-    graph.eliminate_dead_code(lambda node: node in before and (node.op != "call_function" or node.is_impure()))
+    graph.eliminate_dead_code(lambda node: node in before and _must_stay(node))

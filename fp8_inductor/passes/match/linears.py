@@ -144,9 +144,9 @@ def _is_alike(a: tuple[Size, ...], b: tuple[Size, ...]) -> bool:
 
 
 def _stored_dims(node: fx.Node) -> list[int] | None:
-    """The dims that hold a stored weight's rows and columns, if `node` is that weight with every element in place."""
+    """The dims that hold each of a stored weight's own, if `node` is that weight with every element in place."""
     if node.target is ops.dequantize:
-        return [0, 1]
+        return list(range(len(shape(node))))
     unchanged = node.target in ALIASES or node.target is aten.clone.default or is_rounding(node)
     if not (unchanged or node.target in _REGROUPINGS) or (dims := _stored_dims(first_input(node))) is None:
         return None
@@ -159,7 +159,7 @@ def _stored_dims(node: fx.Node) -> list[int] | None:
         return [dim + len(after) - len(before) for dim in dims]
     # A reshape keeps a dim whole if it has one of the same length, with as many elements inside it.
     places = [place for dim in dims for place in range(len(after)) if _is_alike(after[place:], before[dim:])]
-    return places if len(places) == 2 else None
+    return places if len(places) == len(dims) else None
 
 
 def stored_weight(linear: Linear) -> fx.Node | None:
@@ -167,7 +167,7 @@ def stored_weight(linear: Linear) -> fx.Node | None:
     weight, rank = linear.weight, len(shape(linear.weight.node))
     wanted = [rank - 1, rank - 2] if weight.transposed else [rank - 2, rank - 1]
     source = origin(weight.node)
-    usable = source.target is ops.dequantize and not linear.is_batched and _stored_dims(weight.node) == wanted
+    usable = source.target is ops.dequantize and _stored_dims(weight.node) == [0] * linear.is_batched + wanted
     return source if usable else None
 
 

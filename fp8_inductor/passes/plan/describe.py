@@ -23,10 +23,15 @@ def _size(size: Size) -> int | str:
     return int(size) if size_expr(size).is_number else str(size)
 
 
+def _is_gathered(decision: Decision) -> bool:
+    return decision.linear.parameter is not None and decision.linear.parameter.gathered
+
+
 def _operand(decision: Decision, matmul: Matmul, name: str, made_by: Callable[[fx.Node], str]) -> OperandRecord:
     scale = decision.scales[name]
     matrix = {"input": decision.linear.input, "grad_output": matmul.grad}.get(name)
     stored = stored_weight(decision.linear) is not None
+    held = "gathered" if _is_gathered(decision) else "stored" if stored else "parameter"
     if stored and name != "input":
         scale = scale.measured()
     is_cast_again = name == "weight" and matmul.role == "dgrad" and not stored  # under the largest of its scales
@@ -36,7 +41,7 @@ def _operand(decision: Decision, matmul: Matmul, name: str, made_by: Callable[[f
         "e4m3" if scale.format.dtype == E4M3 else "e5m2",
         "tensor" if is_cast_again else scale.format.block,
         scale.pow2,
-        made_by(matrix.node) if matrix else "stored" if stored else "parameter",
+        "gathered" if scale.gather else made_by(matrix.node) if matrix else held,
         *(scale.proof.describe() if scale.proof else (f"{scale.given:g}" if scale.given else None, False, [])),
     )
 
@@ -54,6 +59,8 @@ def _kept_bytes(decision: Decision) -> int:
 
 def _describe(decision: Decision, matmul: Matmul, made_by: Callable[[fx.Node], str]) -> MatmulRecord:
     linear, reason = decision.linear, decision.reasons[matmul.role]
+    if reason and matmul.role == "forward" and _is_gathered(decision):
+        reason += ". Its weight is rounded to FP8 all the same, unless enable_fp8_all_gather skips it too"
     sizes = linear.sizes_in(matmul.role)
     batch = linear.batch if linear.is_batched else 1
     record = MatmulRecord(linear.module, matmul.role, [_size(size) for size in sizes], not reason, reason)

@@ -24,6 +24,7 @@ from fp8_inductor.passes.plan import cost
 from fp8_inductor.passes.plan.decision import Decision
 from fp8_inductor.passes.plan.devices import device_obstacle, target_for
 from fp8_inductor.passes.plan.exclusions import HEAD, Exclusions, obstacle
+from fp8_inductor.passes.plan.gathers import plan_gathers
 from fp8_inductor.passes.plan.keep import KeptValues
 from fp8_inductor.passes.plan.lengths import Lengths, Measure
 from fp8_inductor.passes.plan.scales import choose_scale
@@ -87,6 +88,7 @@ class Planner:
             decision.weight_lasts = kept.lasts(linear.weight.node)
             if decision.converts("wgrad") and self._options.recompute:
                 decision.recomputed = kept.steps_to(linear.input.node)
+        plan_gathers(active, self._weights, self._options.cast_before_gather)
         casting = {node for decision in active for scale in decision.scales.values() for node in scale.epilogues}
         for role in ("forward", "dgrad"):
             self._join(decisions, role, casting)

@@ -11,7 +11,8 @@ from fp8_inductor.kernels.formats import E4M3, E5M2, Format
 from fp8_inductor.names import matches
 from fp8_inductor.options import Options
 from fp8_inductor.passes.bound import Proof, Prover
-from fp8_inductor.passes.match.linears import Linear, Matrix
+from fp8_inductor.passes.match.gathers import Gather
+from fp8_inductor.passes.match.linears import Linear, Matrix, stored_weight
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Scale:
     pow2: bool
     proof: Proof | None = None
     given: float | None = None
+    gather: Gather | None = None  # the all-gather before which the rows are cast
 
     @property
     def source(self) -> str:
@@ -55,6 +57,8 @@ def choose_scale(
     """
     dtype = E5M2 if operand == "grad_output" and options.grad_dtype == "e5m2" else E4M3
     given, proof = _given(linear, operand, options), None
+    if operand == "grad_output" and reused and stored_weight(linear):
+        matrix = None  # Its input gradient measures the gradient's rows, so no epilogue could do both casts.
     if matrix and not given and options.scaling in ("auto", "proven"):
         proof = prover.prove(linear, matrix, guarded=options.scaling == "auto")
     per_row = not given and options.scaling != "tensorwise" and (proof is None or proof.per_row)

@@ -24,6 +24,7 @@ from fp8_inductor.passes.match.linears import Linear, Matmul, Matrix, bias, stor
 from fp8_inductor.passes.plan.decision import Decision
 from fp8_inductor.passes.rewrite import joining
 from fp8_inductor.passes.rewrite.casts import Caster, Operand, as_in_memory, sizes_of, swap
+from fp8_inductor.passes.rewrite.gathers import Gatherer
 from fp8_inductor.passes.rewrite.saving import Saving, keep_scale
 from fp8_inductor.passes.rewrite.shapes import ResultShape, token_matrix, weight_matrix
 
@@ -34,6 +35,10 @@ def _builder(matmul: Matmul, rule: str) -> Builder:
     # A selective checkpoint's wish to keep a matmul's result is no wish to keep its operands.
     checkpointed = is_checkpointed(matmul.node) and not is_backward(matmul.node)
     return Builder(matmul.node, rule, CheckpointPolicy.PREFER_RECOMPUTE if checkpointed else None)
+
+
+def _as_e4m3(build: Builder, data: fx.Node) -> fx.Node:
+    return data if value(data).dtype == E4M3 else build(aten.view.dtype, data, E4M3)
 
 
 def _scaled_mm(
@@ -50,6 +55,7 @@ class Rewriter:
         self.graph, self.decisions = graph, decisions
         self.converted = {matmul.node: (decision, matmul) for decision in decisions for matmul in decision.converted}
         self.caster, self.saving = Caster(), Saving()
+        self.gatherer = Gatherer(self.caster)
         self.joined_weights: dict[fx.Node, Operand] = {}  # by forward matmul
         self.results: dict[fx.Node, fx.Node] = {}  # by the node that each replaces
 
@@ -61,6 +67,7 @@ class Rewriter:
         wgrads = [pair for pair in self.converted.values() if pair[1].role == "wgrad"]
         for _, run in itertools.groupby(wgrads, key=lambda pair: self.input(*pair)):
             self.wgrads(sorted(run, key=lambda pair: order[pair[1].node]))
+        self.gatherer.finish()
         self.saving.tag(self.graph)
         for old, new in self.results.items():
             if old in self.joined_weights:
@@ -74,20 +81,24 @@ class Rewriter:
     def input(self, decision: Decision, matmul: Matmul) -> Operand:
         """Cast in forward if that is converted, and otherwise where `matmul` is."""
         build, linear = _builder(decision.converts("forward") or matmul, "cast input"), decision.linear
+        if decision.scales["input"].gather:
+            return self.gatherer.quantize(linear.input, decision.scales["input"])
         tokens = token_matrix(build, linear, linear.input)
         return self.caster.quantize(build, tokens, decision.scales["input"], linear.input.identity)
 
     def grad(self, decision: Decision, matmul: Matmul) -> Operand:
         assert matmul.grad is not None
-        build = _builder(matmul, "cast gradient")
+        build, scale = _builder(matmul, "cast gradient"), decision.scales["grad_output"]
+        if scale.gather:
+            return self.gatherer.quantize(matmul.grad, scale)
         tokens = token_matrix(build, decision.linear, matmul.grad)
-        return self.caster.quantize(build, tokens, decision.scales["grad_output"], matmul.grad.identity)
+        return self.caster.quantize(build, tokens, scale, matmul.grad.identity)
 
     def weight(self, decision: Decision, matmul: Matmul) -> Operand:
         build, linear = _builder(decision.converts("forward") or matmul, "cast weight"), decision.linear
         if stored := stored_weight(linear):
             data, scale = stored.all_input_nodes
-            operand = Operand(build(aten.view.dtype, data, E4M3), scale, Format(E4M3, "row"))
+            operand = Operand(_as_e4m3(build, data), scale, Format(E4M3, "row"))
             self.caster.proofs.note_cast(stored, operand.data, scale)
             return operand
         operand = self.joined_weights.get(linear.node) or self.caster.quantize(
@@ -124,7 +135,8 @@ class Rewriter:
     def dgrad(self, decision: Decision, matmul: Matmul) -> None:
         build, linear = Builder(matmul.node, "cast weight again", CheckpointPolicy.MUST_RECOMPUTE), decision.linear
         if stored := stored_weight(linear):
-            self.stored_dgrad(decision, matmul, build, *stored.all_input_nodes)
+            rewrite = self.stacked_dgrad if linear.is_batched else self.stored_dgrad
+            rewrite(decision, matmul, build, *stored.all_input_nodes)
             return
         weight = self.weight(decision, matmul)
         scale = factor = weight.scale
@@ -141,12 +153,22 @@ class Rewriter:
     def stored_dgrad(self, decision: Decision, matmul: Matmul, build: Builder, data: fx.Node, scale: fx.Node) -> None:
         """The channels' scales move onto the gradient, so that the stored bytes are not rounded a second time."""
         assert matmul.grad is not None
-        transposed = build(ops.transpose, build(aten.view.dtype, data, E4M3))
+        transposed = build(ops.transpose, _as_e4m3(build, data))
         one = build(aten.full.default, [1, 1], 1.0, dtype=torch.float32, device=value(data).device)
         grad, build = token_matrix(build, decision.linear, matmul.grad), _builder(matmul, "cast gradient")
         scaled = build(aten.mul.Tensor, swap(build, grad.node) if grad.transposed else grad.node, swap(build, scale))
         first = self.caster.quantize(build, Matrix(scaled), decision.scales["grad_output"].measured(), scaled)
         self.multiply(decision, matmul, first, Operand(transposed, one, Format(E4M3, "tensor")))
+
+    def stacked_dgrad(self, decision: Decision, matmul: Matmul, build: Builder, data: fx.Node, scale: fx.Node) -> None:
+        """Each expert's bytes are rounded again, under the largest of their scales.
+
+        To move those onto the gradient instead, each token's row of scales would have to be written out.
+        """
+        common = build(ops.common_scale, scale, int(decision.linear.sizes[2]))
+        factor = build(aten.div.Tensor, scale, build(aten.slice.Tensor, common, -2, 0, 1))
+        transposed = build(ops.transpose, build(ops.rescale, _as_e4m3(build, data), factor))
+        self.multiply(decision, matmul, self.grad(decision, matmul), Operand(transposed, common, Format(E4M3, "row")))
 
     def wgrads(self, group: Sequence[Planned]) -> None:
         """The weight gradients of linears that share an input, and so one transposed copy of it."""

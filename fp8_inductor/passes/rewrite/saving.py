@@ -35,6 +35,10 @@ def _bytes(node: fx.Node) -> int:
     return hint(value(node).numel()) * int(value(node).dtype.itemsize)
 
 
+def _with_copies(node: fx.Node) -> list[fx.Node]:
+    return [node, *(copy for user in node.users if is_copy(user) for copy in _with_copies(user))]
+
+
 class Saving:
     """The first tag on a node stands, so the user's checkpoints come before all that is said here."""
 
@@ -59,6 +63,9 @@ class Saving:
                 if user.target is aten.clone.default and not user.kwargs:
                     user.target = ops.snapshot
         protect_matched_extremes(graph)
+        # A weight that is held in FP8 is never kept expanded, whatever reads it.
+        for expanded in graph.find_nodes(op="call_function", target=ops.dequantize):
+            self.recomputed += _with_copies(expanded) if mutated.isdisjoint(expanded.all_input_nodes) else []
         for node in self.recomputed:
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_RECOMPUTE)
             while is_copy(node) or node.target in (ops.cast, ops.transpose):  # with the views and casts that lead to it

@@ -1,0 +1,52 @@
+"""TRL's trainers."""
+
+import pytest
+import torch
+
+import fp8_inductor
+from tests.support.tiers import long
+from tests.workflows.common import LLAMA_LINEARS, VOCABULARY, converted, counting, language_model, run_recipe
+from tests.workflows.test_training import accelerate  # noqa: F401
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("accelerate")]
+
+IN_A_STEP = 4 * len(LLAMA_LINEARS) - 1  # of one block: its checkpoint runs all forward matmuls again but the last
+
+
+@pytest.fixture
+def dataset(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+    pytest.importorskip("trl")
+    defaults = {"recompile_limit": 8, "skip_fwd_side_effects_in_bwd_under_checkpoint": False}
+    with torch._dynamo.config.patch(defaults):  # put back after the recipe
+        yield pytest.importorskip("datasets").Dataset.from_list
+
+
+def words(tokens):
+    return "".join(f" {token}" for token in tokens.tolist())
+
+
+def train(recipe, folder, model, names, **settings):
+    """The trainer's log of each step. A token is its own number, and the last one ends a text."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    numbers = Tokenizer(models.WordLevel({str(token): token for token in range(VOCABULARY)}, "0"))
+    numbers.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=numbers, pad_token="0", eos_token=str(VOCABULARY - 1))
+    quiet = {"output_dir": folder, "save_strategy": "no", "disable_tqdm": True, "logging_steps": 1}
+    settings |= quiet | {"use_cpu": True, "bf16": True, "gradient_checkpointing": True}
+    trainer = run_recipe(recipe, model=model, tokenizer=tokenizer, settings=settings, **names)["trainer"]
+    assert converted("forward") == converted("dgrad") == converted("wgrad") == LLAMA_LINEARS
+    assert not any("recompile limit" in note for note in fp8_inductor.report().to_dict()["notes"])
+    return trainer.state.log_history[:-1]
+
+
+@long
+def test_sft_with_packing_learns(graphs, dataset, tmp_path):
+    data = dataset([{"text": words(counting(5 + 7 * i % 23, i))} for i in range(96)])
+    settings = {"max_length": 48, "max_steps": 10, "per_device_train_batch_size": 2, "learning_rate": 1e-2}
+    log = train("SFTTrainer", tmp_path, language_model(num_hidden_layers=2), {"data": data}, **settings)
+    assert log[0]["num_tokens"] > 2 * 40  # No text has more than 28.
+    assert log[-1]["loss"] < 0.6 * log[0]["loss"]
+    assert graphs.fp8_matmuls == 10 * 2 * IN_A_STEP
