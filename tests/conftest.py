@@ -5,6 +5,7 @@ import torch
 from torch._inductor.cpu_vec_isa import VecISA
 
 import fp8_inductor  # noqa: F401  (registers the backend in a plain checkout)
+from fp8_inductor.kernels.cards import targets
 from tests.support.running import through_reference
 
 HAS_FP8_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)
@@ -32,6 +33,7 @@ def pytest_collection_modifyitems(items):
 def fresh_compiler():
     torch.compiler.reset()
     torch.manual_seed(0)
+    targets._detected.clear()  # Tests stand in for cards.
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from fp8_inductor.kernels.formats import ALIGNMENT
 from fp8_inductor.names import matches
 from fp8_inductor.weights.layer import is_conv1d
 from fp8_inductor.weights.sharded import ShardedWeight
-from fp8_inductor.weights.survey import Survey
+from fp8_inductor.weights.survey import Survey, weight_names
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _log = logging.getLogger("fp8_inductor.all_gather")
@@ -86,7 +86,8 @@ def _linears(model: nn.Module) -> Iterator[tuple[str, str]]:
     """The name of each linear's weight, and why it is left alone or an empty string."""
     survey = Survey(model)
     for layer, (name, *_) in survey.names.items():
-        yield f"{name}.weight".lstrip("."), _BY_COLUMNS if is_conv1d(layer) else survey.reason(layer)
+        if weight_names(layer) == ["weight"]:
+            yield f"{name}.weight".lstrip("."), _BY_COLUMNS if is_conv1d(layer) else survey.reason(layer)
 
 
 def _stacks(model: nn.Module) -> Iterator[tuple[str, str]]:

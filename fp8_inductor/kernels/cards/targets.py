@@ -1,7 +1,9 @@
 """The GPUs that a plan can be made for, and the rates that the cost rule needs."""
 
+import math
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -41,11 +43,19 @@ TARGETS = {
 _COPY_RATE = 0.815  # of what the memory's clock and bus allow
 # Cards whose tensor cores do less in a cycle than their architecture's, by a word of their name.
 _THROTTLED = {"h20": 0.25, "geforce": 0.5}
+_SAME_RATE = 0.02  # within which a card is planned for just as `fp8.target` would
+_detected: dict[tuple[str, int], Target] = {}  # Each reading of a clock is a call of the driver.
 
 
 def detect(device: torch.device) -> Target:
     """The card behind a CUDA device. Its rates are the nearest known card's, scaled by what this one says it has."""
     card = torch.cuda.get_device_properties(device)
+    if (key := (card.name, card.multi_processor_count)) not in _detected:
+        _detected[key] = _described(card)
+    return _detected[key]
+
+
+def _described(card: Any) -> Target:
     # ROCm also calls its devices "cuda", and its numbering would pass for Hopper's.
     capability = (0, 0) if torch.version.hip else (card.major, card.minor)
     named = [target for name, target in TARGETS.items() if name in card.name.lower()]
@@ -55,8 +65,13 @@ def detect(device: torch.device) -> Target:
     cycles = card.multi_processor_count * megahertz / (like.multiprocessors * like.megahertz)
     throttle = min(_THROTTLED.get(word, 1.0) for word in re.split(r"\W", card.name.lower()))
     peak = 2e3 * getattr(card, "memory_clock_rate", 0) * getattr(card, "memory_bus_width", 0) / 8
-    rates = like.bf16_flops * cycles * throttle, _COPY_RATE * peak or like.bandwidth
-    return Target(card.name, capability, card.multi_processor_count, *rates, shared, megahertz)
+    flops = _unless_near(like.bf16_flops * cycles * throttle, like.bf16_flops)
+    bandwidth = _unless_near(_COPY_RATE * peak or like.bandwidth, like.bandwidth)
+    return Target(card.name, capability, card.multi_processor_count, flops, bandwidth, shared, megahertz)
+
+
+def _unless_near(rate: float, known: float) -> float:
+    return known if math.isclose(rate, known, rel_tol=_SAME_RATE) else rate
 
 
 def card_of(device: torch.device) -> Target | None:

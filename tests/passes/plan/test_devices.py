@@ -101,6 +101,9 @@ def test_a_cards_rates_follow_its_own_properties(
     found = detect(torch.device("cuda"))
     assert found.bf16_flops == pytest.approx(0.7e12 * teraflops, rel=0.1)
     assert found.bandwidth == pytest.approx(0.81e12 * terabytes, rel=0.05)
+    assert (found.bandwidth == TARGETS["h200"].bandwidth) == (name == "NVIDIA H200")
+    del card.clock_rate, card.memory_clock_rate  # which are read only once
+    assert detect(torch.device("cuda")) == found
 
 
 def test_a_gpu_leaves_small_matmuls_alone_and_says_so_once(install):
