@@ -56,7 +56,8 @@ def test_a_failure_in_backward_alone_falls_back(dynamic, failures, warning, in_f
     inputs = [tokens(count, 128) for count in ((TOKENS, 233) if dynamic else (TOKENS,))]
     with breaking_backward(failures) as graphs:
         results, (said,) = said_during(lambda: [step(compiled, model, x) for x in inputs])
-    assert warning in said and said.endswith("ZeroDivisionError") and said[14:] in str(fp8_inductor.report())
+    assert warning in said and said.endswith("ZeroDivisionError")
+    assert said[14:] in fp8_inductor.report().to_dict()["notes"]
     assert sum(row["fp8"] for row in matmuls()) == graphs.fp8_matmuls / len(inputs) == in_fp8
     for got, x in zip(results, inputs, strict=True):
         assert 0.03 < max(map(error, got, step(model, model, x))) < 0.08

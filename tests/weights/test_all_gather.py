@@ -108,7 +108,7 @@ def test_uncompiled_blocks_train_on_the_rounded_weights_under_each_optimizer(mes
         for weight, master in zip(rounded.parameters(), plain.parameters(), strict=True):
             weight.data = master.detach().clone()
             if weight.dim() == 2:
-                weight.data = reference.dequantize(*reference.quantize_rows(weight.data), weight.dtype)
+                weight.data = ops.dequantize(*reference.quantize_rows(weight.data), weight.dtype)
         got, want = model(x), rounded(x)
         assert torch.equal(got, want) and not torch.equal(got, plain(x))
         got.sum().backward()

@@ -57,12 +57,17 @@ def test_attention_is_one_row_with_its_arithmetic(name, train):
     [
         (lambda: nn.Conv2d(8, 16, 3, groups=2), [(2, 8, 12, 12)], "convolution", 2 * 2 * 16 * 100 * 4 * 9),
         (lambda: nn.ConvTranspose1d(8, 16, 4, 2), [(2, 8, 10)], "convolution", 2 * 2 * 8 * 10 * 16 * 4),
-        (lambda: nn.Bilinear(16, 32, 48), [(5, 16), (5, 32)], "bilinear layer", 2 * 5 * 16 * 32 * 48),
     ],
 )
 def test_another_layer_is_listed_with_its_arithmetic(build, shapes, reason, flops):
     (row,) = plan(lambda m, *inputs: m.layer(*inputs), *shapes, layer=build)["other"]
     assert (row["module"], row["reason"], row["flops"]) == ("layer", reason, flops)
+
+
+def test_a_bilinear_layer_is_listed():
+    """As one op, or as the matmuls that a newer torch makes of it."""
+    data = plan(lambda m, *inputs: m.layer(*inputs), (5, 16), (5, 32), layer=lambda: nn.Bilinear(16, 32, 48))
+    assert 2 * 5 * 16 * 32 * 48 in [row["flops"] for row in data["matmuls"] + data["other"]]
 
 
 def test_a_custom_op_on_two_matrices_is_listed():
