@@ -215,8 +215,7 @@ TWICE = {
 
 @each("use", TWICE, gpu=["tied_transposed"])
 def test_one_square_weight_used_twice(device, use):
-    width = cases.LONG
-    model, x = Lambda(TWICE[use], fc=nn.Linear(width, width)), tokens(width, width)
+    model, x = Lambda(TWICE[use], fc=nn.Linear(K, K)), tokens(K, K)
     assert_close(step(fp8(model), model, x), model, x)
     assert_all_fp8(6)
 
