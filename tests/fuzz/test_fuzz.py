@@ -67,6 +67,7 @@ def test_the_fuzzer_draws_every_op_that_a_region_takes():
 
 def test_the_fuzzer_draws_every_option_that_bears_on_numbers():
     elsewhere = {"bounds", "force", "strict", "include", "skip", "tuning_table", "debug"}
+    elsewhere.add("cast_before_gather")  # which takes several ranks
     assert {f"fp8.{name}" for name in vars(Options()).keys() - elsewhere} == ops.OPTIONS.keys()
 
 

@@ -266,7 +266,7 @@ def test_a_model_on_plain_tensors_is_converted(graphs, name):
 
 def test_include_cannot_overrule_an_obstacle(graphs):
     fp8(Lambda(lambda m, x: m.fc(x), fc=nn.Linear(24, 64)), include="fc")(tokens(8, 24))
-    assert reasons() == {"fc": "its input width 24 is not a multiple of 16"}
+    assert reasons() == {"fc": "its input width 24 is not a multiple of 16, and is too narrow to pad"}
 
 
 def test_fused_attention_and_convolutions_are_listed(graphs):

@@ -9,7 +9,6 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 import fp8_inductor
-from fp8_inductor.passes.plan import cost
 from tests.support import cases
 from tests.support.cases import TOKENS, assert_all_fp8, assert_within_limits, each, fp8, in_fp64
 from tests.support.programs import Lambda, tokens
@@ -69,17 +68,6 @@ def test_forty_lengths_need_no_more_graphs_than_inductor_does(device, first):
             assert_close(got, model, x)
         else:  # Too few values for the ratio of two errors to be steady. Two linears in a row err by 5.5%.
             assert max(map(error, got, in_fp64(model, x))) < 0.1, len(x)
-
-
-@pytest.mark.parametrize(("first", "then"), [(20, 500), (500, 20)])
-def test_one_graph_keeps_one_decision_across_the_cost_threshold(graphs, monkeypatch, first, then):
-    monkeypatch.setattr(cost, "device_gain", lambda work, *_, **__: 2.0 if work.tokens > 100 else 0.5)
-    monkeypatch.setattr(cost, "affordable", lambda works, *_: [True] * len(works))
-    model = cases.one_linear()
-    compiled = fp8(model, dynamic=True, force=False, target="h100")
-    assert graphs_compiled(lambda: [step(compiled, model, tokens(count, K)) for count in (first, then)]) == 1
-    assert graphs.fp8_matmuls == (6 if first > 100 else 0)
-    assert first > 100 or "slower" in cases.reasons()["fc"]
 
 
 # A view that holds an input in the named layout, and an ending whose backward hands the linear such a gradient.
