@@ -22,6 +22,7 @@ from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.blocks import dequantize
 from fp8_inductor.kernels.formats import E4M3, Block
 from fp8_inductor.weights import checkpoint
+from fp8_inductor.weights.broadcast import let_ddp_send_float8
 from fp8_inductor.weights.read_only import READ_ONLY, ReadOnly
 from fp8_inductor.weights.values import Quantized, is_sharded, quantize, values_of_shard
 
@@ -41,19 +42,41 @@ class StoredWeight(nn.Module):
     stored_as = "a layer"  # its name in the model, for errors
     weight_block: Block = "row"  # the first release's pickles have none
     _plain_class: type[nn.Module]
+    _trained_whole = False  # whether it is a copy that peft made in order to train it
+
+    def named_modules(
+        self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Module]]:
+        """Optimizers, DDP and FSDP2 all come by here on their way to the parameters, and must find the bytes frozen."""
+        if not torch.compiler.is_compiling():
+            if "modules_to_save" in prefix.split("."):
+                self._trained_whole = True
+            self._keep_frozen()
+        return super().named_modules(memo, prefix, remove_duplicate)
+
+    def _keep_frozen(self) -> None:
+        """Unfreezing a whole model is meant for its other parameters."""
+        for held in (getattr(self, name + "_fp8") for name in self.stored_names):
+            if held.requires_grad and not self._trained_whole:
+                held.requires_grad_(False)
+                warnings.warn(
+                    "Weights that are stored in FP8 stay frozen. To train one, name it in `skip`.", stacklevel=1
+                )
 
     def quantized(self, name: str) -> Quantized:
         data = getattr(self, name + "_fp8")
+        if data.requires_grad:
+            data = data.detach()
         if data.dtype != E4M3:  # FSDP2's mixed precision widens every parameter that it gathers, which loses nothing
             data = data.to(E4M3)
         return Quantized(data, getattr(self, name + "_scale"), getattr(self, name + "_block"))
 
     def _expand(self, name: str) -> Tensor:
         held = getattr(self, name + "_fp8")
-        if held.requires_grad and torch.is_grad_enabled():
+        if self._trained_whole and held.requires_grad and torch.is_grad_enabled():
             raise RuntimeError(
-                f"{self.stored_as} is stored in FP8, so its {name} cannot be trained, yet it was set to require "
-                "gradients, as by peft's modules_to_save or by requires_grad_(). Name it in `skip`, or freeze it."
+                f"{self.stored_as} is stored in FP8, so its {name} cannot be trained, yet it is one of peft's "
+                "modules_to_save. Name it in `skip`, or freeze it."
             )
         data, scale, block = self.quantized(name)
         # Under FSDP2's mixed precision, the bytes arrive in the dtype that the layer is to compute in.
@@ -161,6 +184,8 @@ class StoredWeight(nn.Module):
 
 @cache
 def _stored_class(plain: type, names: tuple[str, ...]) -> type[StoredWeight]:
+    let_ddp_send_float8()
+
     def reader(name: str) -> property:
         return property(lambda layer: layer._expand(name))
 

@@ -187,6 +187,21 @@ def test_reading_and_freezing_are_not_writes():
     assert torch.equal(target.mul_(2), layer.weight.clone().mul_(2))
 
 
+@pytest.mark.internals
+@pytest.mark.parametrize("backend", [None, "fp8"])
+def test_unfreezing_the_whole_model_trains_all_but_the_stored_weights(backend, graphs):
+    frozen, model = quantize_weights(mlp()), quantize_weights(mlp()).requires_grad_(False)
+    run = torch.compile(model, backend=backend, options={"fp8.force": True}) if backend else model
+    model.requires_grad_()
+    run(tokens()).backward(tokens())
+    frozen(tokens()).backward(tokens())
+    assert error(model[0].bias.grad, frozen[0].bias.grad) < 0.06 and model[0].weight_fp8.grad is None
+    assert not backend or graphs.fp8_matmuls == 3
+    model.requires_grad_()
+    with pytest.warns(UserWarning, match="stay frozen"):
+        assert [name for name, held in model.named_parameters() if held.requires_grad] == ["0.bias"]
+
+
 def test_exclusions_go_by_structure_and_give_reasons():
     model = nn.ModuleDict(
         {

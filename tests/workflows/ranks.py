@@ -124,10 +124,13 @@ def half_in_blocks():
     return fp8_inductor.quantize_weights(store_in_blocks(Stack(), skip=["up"]))
 
 
-def ddp_does_not_send_stored_bytes_at_each_step(mesh, _):
+def ddp_sends_stored_bytes_once(mesh, _):
     alone, (x, target) = half_in_blocks().to(mesh.device_type), torch.randn(2, 400, 64, device=mesh.device_type)
     model = copy.deepcopy(alone)
-    wrapped = DistributedDataParallel(model, init_sync=dist.get_backend() == "nccl")  # gloo cannot send float8
+    if dist.get_rank():
+        model.layers[0].up.weight_fp8.zero_()
+    wrapped = DistributedDataParallel(model.requires_grad_())
+    assert torch.equal(model.layers[0].up.weight, alone.layers[0].up.weight)
     assert sum(each.nbytes for each in wrapped.modules_buffers) < 0.05 * 4 * 64 * HIDDEN
     got = trained_beside_stored(model, compiled(wrapped), *my_share(x, target))
     assert 0.005 < error(got, trained_beside_stored(alone, alone, x, target)) < 0.06
@@ -137,7 +140,7 @@ def fsdp2_shards_stored_bytes(mesh, _):
     alone = half_in_blocks().to(mesh.device_type)
     x, target = torch.randn(2, 400, 64, device=mesh.device_type).bfloat16().float()
     model = copy.deepcopy(alone)
-    run_recipe("FSDP2", model=model, mesh=mesh)
+    run_recipe("FSDP2", model=model.requires_grad_(), mesh=mesh)
     got = trained_beside_stored(model, keeping_no_weight(model), *my_share(x, target))
     assert 0.005 < error(got, trained_beside_stored(alone, alone, x, target)) < 0.06
     assert {row["operands"][1]["producer"] for row in rows(fp8=True)} == {"stored"}
@@ -148,5 +151,5 @@ def fsdp2_shards_stored_bytes(mesh, _):
 
 
 CHECKS = [ddp, ddp_with_a_bucket_boundary_after_each_norm, fsdp2, tensor_parallel_with_one_shard_1000_times_larger]
-ON_STORED_WEIGHTS = [ddp_does_not_send_stored_bytes_at_each_step, fsdp2_shards_stored_bytes]
+ON_STORED_WEIGHTS = [ddp_sends_stored_bytes_once, fsdp2_shards_stored_bytes]
 CHECKS += ON_STORED_WEIGHTS
