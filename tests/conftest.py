@@ -1,3 +1,4 @@
+import contextlib
 import gc
 
 import pytest
@@ -48,5 +49,6 @@ def device(request):
     """The references on the CPU, and the whole of Inductor on a GPU. Pass `fp8.force`, since tests are small."""
     if request.param == "cpu":
         request.getfixturevalue("graphs")
-    with torch.device(request.param):
+    # A default device is a function mode, which Dynamo would trace around every op.
+    with contextlib.nullcontext() if request.param == "cpu" else torch.device(request.param):
         yield request.param

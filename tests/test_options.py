@@ -65,9 +65,9 @@ def test_pow2_scales(calls, pow2):
 
 
 @pytest.mark.parametrize("trainable", [True, False])
-def test_by_default_only_bytes_that_serve_a_weight_gradient_get_powers_of_2(calls, trainable):
+def test_by_default_a_forwards_scales_are_exact(calls, trainable):
     train(cases.one_linear().requires_grad_(trainable))
-    assert (is_pow2(calls[0]["a_scale"]), is_pow2(calls[0]["b_scale"])) == (trainable, False)
+    assert (is_pow2(calls[0]["a_scale"]), is_pow2(calls[0]["b_scale"])) == (False, False)
 
 
 @pytest.mark.parametrize(("name", "dtype", "expected"), [("e4m3", E4M3, 0.037), ("e5m2", E5M2, 0.059)])

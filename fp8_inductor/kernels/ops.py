@@ -49,8 +49,8 @@ def _fake_cast(x: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype, *_: Any
     return x.new_empty(x.shape, dtype=dtype)
 
 
-def _fake_scale_for(bound: torch.Tensor, dtype: torch.dtype, pow2: bool) -> torch.Tensor:
-    return torch.empty_like(bound)
+def _fake_scale_for(bound: torch.Tensor, dtype: torch.dtype, pow2: bool, partner: Any = None) -> torch.Tensor:
+    return torch.empty_like(bound) if partner is None else partner.new_empty(partner.shape)
 
 
 def _fake_pad(q: torch.Tensor, rows_too: bool) -> torch.Tensor:
@@ -80,7 +80,9 @@ def _matmul_flops(a: torch.Size, _: torch.Size, b: torch.Size, *__: Any, **___: 
 _OPERANDS, _BLOCKS = "Tensor a, Tensor a_scale, Tensor b, Tensor b_scale", "str a_block, str b_block"
 MATMUL_SIGNATURE = f"({_OPERANDS}, Tensor? bias, ScalarType dtype, bool fast, {_BLOCKS}) -> Tensor"
 
-scale_for = define(reference.scale_for, "(Tensor bound, ScalarType dtype, bool pow2) -> Tensor", _fake_scale_for)
+scale_for = define(
+    reference.scale_for, "(Tensor bound, ScalarType dtype, bool pow2, Tensor? partner=None) -> Tensor", _fake_scale_for
+)
 guard = define(reference.guard, "(Tensor proven, Tensor measured) -> Tensor")
 common_scale = define(reference.common_scale, "(Tensor scales, int length) -> Tensor")
 cast = define(reference.cast, "(Tensor x, Tensor scale, ScalarType dtype) -> Tensor", _fake_cast)

@@ -16,14 +16,21 @@ SMALLEST_SCALE = 2.0**-126
 # How far a proven scale may exceed the measured one. docs/proofs.md has what that costs in accuracy.
 SLACK_BUDGET = 2.0**8
 
-EXPONENT_MASK = 0x7F800000
+EXPONENT_MASK, MANTISSA_MASK = 0x7F800000, 0x007FFFFF
+HALF = 0x3F000000  # the bits of 0.5. Times a mantissa under this exponent, no finite bound overflows
 # Both formats' largest value is 1.75 x a power of 2. Adding this carries exactly when a mantissa is above 1.75.
 CARRY_ABOVE_LARGEST = 0x1FFFFF
 LARGEST_EXPONENT = {E4M3: 8, E5M2: 15}
 
 
-def scale_for(bound: Tensor, dtype: torch.dtype, pow2: bool) -> Tensor:
-    """The smallest scale, or power of 2, under which magnitudes up to `bound` fit. NaN if `bound` is not finite."""
+def scale_for(bound: Tensor, dtype: torch.dtype, pow2: bool, partner: Tensor | None = None) -> Tensor:
+    """The smallest scale, or power of 2, under which magnitudes up to `bound` fit. NaN if `bound` is not finite.
+
+    With a `partner`, which is another scale, it is their product that is a power of 2, to within fp32's rounding.
+    """
+    if partner is not None:
+        mantissa = ((partner.view(torch.int32) & MANTISSA_MASK) | HALF).view(torch.float32)
+        return scale_for(bound * mantissa, dtype, pow2) * mantissa.reciprocal()
     if pow2:
         exponent = (bound.view(torch.int32) + CARRY_ABOVE_LARGEST) & EXPONENT_MASK
         scale = (exponent - (LARGEST_EXPONENT[dtype] << 23)).clamp_min(1 << 23).view(torch.float32)
@@ -75,6 +82,7 @@ def align(input_scale: Tensor, grad_scales: Sequence[Tensor]) -> list[Tensor]:
 
     Only the product of a token's two scales must be common, so its shift is split between the input and the
     gradient, and each loses half as much to underflow. Linears that share an input share its shift.
+    Where the products are powers of 2, as a `partner` makes them, so are the factors.
     Returns a per-token factor and a common scale for the input, then the same pair for each gradient.
     """
     products = [input_scale * scale for scale in grad_scales]

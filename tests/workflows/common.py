@@ -14,7 +14,7 @@ import fp8_inductor.backend
 from tests.support.yardstick import error
 
 DOCS = Path(__file__).parents[2] / "docs"
-RECIPES = [DOCS / page for page in ("recipes.md", "several-gpus.md")]
+RECIPES = [DOCS / page for page in ("recipes.md", "reinforcement-learning.md", "several-gpus.md")]
 OPTIONS = {"fp8.force": True, "fp8.strict": True}
 VOCABULARY = 96
 LLAMA_LINEARS = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}

@@ -2,7 +2,9 @@
 
 import pytest
 
-from bench import accuracy
+from bench import accuracy, log_ratios
+from tests.support.tiers import long
+from tests.workflows.common import rows
 
 pytestmark = pytest.mark.pretrained
 
@@ -21,3 +23,10 @@ def test_every_block_is_converted_and_as_accurate_as_the_yardstick(name):
     assert not [each for each in operands if not each["db"] >= each["row_db"] - 0.5]
     assert len(ours["wgrads"]) == ours["linears"]
     assert not [each for each in ours["wgrads"] if not each["error"] <= 1.15 * each["yardstick"]]
+
+
+@long
+def test_a_policy_and_its_frozen_copy_have_log_ratios_of_exactly_0():
+    *on_the_backend, plain = log_ratios.log_ratios(accuracy.MODELS[1], sequences=1).values()
+    assert len(rows(role="forward", fp8=True)) == 3 * 7
+    assert not any(ratios.any() for ratios in on_the_backend) and 0.05 < plain.square().mean().sqrt() < 0.5

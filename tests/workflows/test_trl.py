@@ -1,5 +1,7 @@
 """TRL's trainers."""
 
+import math
+
 import pytest
 import torch
 
@@ -50,3 +52,28 @@ def test_sft_with_packing_learns(graphs, dataset, tmp_path):
     assert log[0]["num_tokens"] > 2 * 40  # No text has more than 28.
     assert log[-1]["loss"] < 0.6 * log[0]["loss"]
     assert graphs.fp8_matmuls == 10 * 2 * IN_A_STEP
+
+
+def test_dpo_starts_at_ln_2_and_learns(graphs, dataset, tmp_path):
+    texts = [counting(12 + i % 5, i) for i in range(24)]
+    data = dataset([{"prompt": words(t[:4]), "chosen": words(t[4:]), "rejected": words(t[5:].flip(0))} for t in texts])
+    settings = {"max_steps": 6, "per_device_train_batch_size": 3, "learning_rate": 3e-3}
+    log = train("DPOTrainer", tmp_path, language_model(num_hidden_layers=2), {"data": data}, **settings)
+    assert log[0]["rewards/chosen"] == log[0]["rewards/rejected"] == 0
+    assert log[0]["loss"] == pytest.approx(math.log(2), abs=1e-6) and log[-1]["loss"] < 0.6
+    assert graphs.fp8_matmuls == 6 * 2 * (IN_A_STEP + len(LLAMA_LINEARS))  # with the reference's
+
+
+def test_grpo_trains_eight_layers_in_fp8_from_a_kl_of_0(graphs, dataset, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    def reward(completion_ids, **_):
+        return [sum(token < VOCABULARY // 2 for token in ids) / len(ids) for ids in completion_ids]
+
+    language_model(num_hidden_layers=8).save_pretrained(tmp_path / "model")  # where TRL finds its reference
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    names = {"reward": reward, "prompts": dataset([{"prompt": words(counting(3 + i % 4, i))} for i in range(16)])}
+    sizes = {"per_device_train_batch_size": 8, "num_generations": 4, "max_completion_length": 6}
+    log = train("GRPOTrainer", tmp_path, model, names, max_steps=3, beta=0.04, learning_rate=1e-3, **sizes)
+    assert log[0]["kl"] == 0 < log[-1]["kl"] and all(entry["grad_norm"] > 0 for entry in log)
+    assert graphs.fp8_matmuls == 3 * 8 * (IN_A_STEP + len(LLAMA_LINEARS))

@@ -70,8 +70,12 @@ FORMULAS = {
 }
 
 
-def scale_for(bound: str, dtype: torch.dtype, pow2: bool) -> str:
+def scale_for(dtype: torch.dtype, pow2: bool, bound: str, partner: str = "") -> str:
     """`reference.scale_for` in Triton."""
+    if partner:
+        fraction = f"({partner}.to(tl.int32, bitcast=True) & {reference.MANTISSA_MASK})"
+        mantissa = f"({fraction} | {reference.HALF}).to(tl.float32, bitcast=True)"
+        return f"{scale_for(dtype, pow2, f'({bound} * {mantissa})')} * {FORMULAS['invert'].format(mantissa)}"
     if pow2:
         carried = f"({bound}.to(tl.int32, bitcast=True) + {reference.CARRY_ABOVE_LARGEST})"
         exponent = f"({carried} & {reference.EXPONENT_MASK})"

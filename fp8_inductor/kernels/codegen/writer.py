@@ -108,7 +108,7 @@ class Writer(Signature):
         if op == "round":
             return f"{self._narrowed(args[0], value.dtype)}.to(tl.float32)"
         if op == "scale_for":
-            return pointwise.scale_for(self.name(args[0]), *value.detail)
+            return pointwise.scale_for(*value.detail, *map(self.name, args))
         if op == "tanh" and value not in self._exact:
             op = "approximate_tanh"
         all_boolean = op in pointwise.LOGIC or (op == "where" and value.dtype == torch.bool)

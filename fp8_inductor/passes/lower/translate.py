@@ -114,7 +114,8 @@ class _Translation:
     def scaling(self, node: fx.Node, x: Value) -> Value:
         """One of our own elementwise ops."""
         if node.target is ops.scale_for:
-            return apply("scale_for", [x], detail=node.args[1:])
+            partner = [self.operand(arg, node) for arg in node.args[3:]]
+            return apply("scale_for", [x, *partner], detail=node.args[1:3])
         name, other = node.target.overloadpacket.__name__, self.operand(node.args[1], node)  # type: ignore[union-attr]
         if node.target is ops.cast:
             # Under a measured scale, an infinity has made the scale NaN already.

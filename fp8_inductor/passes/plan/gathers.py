@@ -24,7 +24,10 @@ def _before_gather(decision: Decision, operand: str) -> Scale | None:
         return None
     if operand == "grad_output" and stored_weight(decision.linear):
         return None  # The gradient is first multiplied by this rank's own weight scales.
-    return replace(scale, proof=None)
+    if scale.paired and decision.scales["input"].proof and decision.recomputed is None:
+        return None  # The input's second cast would take a pass over a tensor that forward never writes.
+    # Each rank has an input scale of its own for a token, so no gradient's scale can make up for them all.
+    return replace(scale, proof=None, pow2=scale.pow2 or scale.paired, paired=False)
 
 
 def plan_gathers(decisions: Sequence[Decision], weights: dict[fx.Node, Input], setting: bool | str) -> None:
@@ -51,4 +54,5 @@ def plan_gathers(decisions: Sequence[Decision], weights: dict[fx.Node, Input], s
         scales = {_before_gather(*use) for use in uses}
         if len(scales) == 1 and (scale := scales.pop()) and gather.readers() <= served[gather]:
             for decision, operand in uses:
-                decision.scales[operand] = replace(scale, gather=gather)
+                again = decision.scales[operand].paired
+                decision.scales[operand] = replace(scale, gather=gather, casts_input_again=again)

@@ -80,12 +80,9 @@ class Planner:
         kept = KeptValues(self._graph, matmuls, self._weights)
         for decision, matmul in matmuls.values():
             decision.fast[matmul.role] = self._is_fast(decision.linear, matmul.role, prover)
-        # Siblings share their input's bytes, so if these may serve one weight gradient, they suit that for all.
-        trained = [decision.linear for decision in active if _is_trainable(decision.linear)]
-        reused = {identity(linear.input.node) for linear in trained if "wgrad" in self._options.roles}
         for decision in active:
             linear = decision.linear
-            self._choose_scales(decision, prover, identity(linear.input.node) in reused)
+            self._choose_scales(decision, prover)
             decision.weight_lasts = kept.lasts(linear.weight.node)
             if decision.converts("wgrad") and self._options.recompute:
                 decision.recomputed = kept.steps_to(linear.input.node)
@@ -206,15 +203,15 @@ class Planner:
         pays = self._options.force or cost.epilogue_pays(problem.shape, matmul.role, stored, target)
         return pays and problem.shape[2] <= DEEPEST_EPILOGUE and probe.specializes(value(matmul.node).device)
 
-    def _choose_scales(self, decision: Decision, prover: Prover, input_reused: bool) -> None:
-        linear = decision.linear
-        operands = {"input": (linear.input, input_reused), "weight": (None, False)}
+    def _choose_scales(self, decision: Decision, prover: Prover) -> None:
+        linear, scales = decision.linear, decision.scales
+        for name, matrix in (("input", linear.input), ("weight", None)):
+            scales[name] = choose_scale(linear, name, matrix, self._options, prover)
         if grads := [matmul.grad for matmul in decision.converted if matmul.grad]:
             # A user's own backward may give each matmul another gradient, and a bound holds for only one.
-            is_one = len({grad.identity for grad in grads}) == 1
-            operands["grad_output"] = (grads[0] if is_one else None, bool(decision.converts("wgrad")))
-        for name, (matrix, reused) in operands.items():
-            decision.scales[name] = choose_scale(linear, name, matrix, reused, self._options, prover)
+            only = grads[0] if len({grad.identity for grad in grads}) == 1 else None
+            partner = scales["input"] if decision.converts("wgrad") else None
+            scales["grad_output"] = choose_scale(linear, "grad_output", only, self._options, prover, partner)
 
     def _join(self, decisions: Sequence[Decision], role: str, casting: set[fx.Node]) -> None:
         """Notes the siblings whose matmuls in a role run as one. Those that cast in their epilogues stay apart."""

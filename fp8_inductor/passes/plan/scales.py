@@ -1,4 +1,8 @@
-"""Chooses each operand's format and scale: measured, proven or given; per row or per tensor; exact or a power of 2."""
+"""Chooses each operand's format and scale: measured, proven or given; per row or per tensor; exact or a power of 2.
+
+Nothing about an input's or a weight's scale may depend on whether gradients are wanted: a policy and its frozen copy
+must give the same bits.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,9 @@ class Scale:
     pow2: bool
     proof: Proof | None = None
     given: float | None = None
+    paired: bool = False  # a gradient's: its product with the input's row scale is a power of 2
     gather: Gather | None = None  # the all-gather before which the rows are cast
+    casts_input_again: bool = False  # a gradient's that could not be paired: the input's gets to be a power of 2
 
     @property
     def source(self) -> str:
@@ -30,7 +36,7 @@ class Scale:
     @property
     def kind(self) -> Hashable:
         """Equal for scales under which one tensor has the same bytes."""
-        return self.format, self.pow2, self.source, self.given
+        return self.format, self.pow2, self.source, self.given, self.paired
 
     @property
     def epilogues(self) -> Sequence[fx.Node]:
@@ -49,18 +55,27 @@ def _given(linear: Linear, operand: str, options: Options) -> float | None:
 
 
 def choose_scale(
-    linear: Linear, operand: str, matrix: Matrix | None, reused: bool, options: Options, prover: Prover
+    linear: Linear, operand: str, matrix: Matrix | None, options: Options, prover: Prover, partner: Scale | None = None
 ) -> Scale:
     """A bound is sought for `matrix`, if there is one.
 
-    `reused` says that the bytes may serve a weight gradient too, which shifts them by a ratio of row scales.
+    `partner` is the input's scale, for a gradient whose bytes serve a weight gradient too. That shifts each token's
+    bytes by the product of its two scales, which rounds them a second time unless it is a power of 2.
     """
     dtype = E5M2 if operand == "grad_output" and options.grad_dtype == "e5m2" else E4M3
     given, proof = _given(linear, operand, options), None
-    if operand == "grad_output" and reused and stored_weight(linear):
+    if partner and stored_weight(linear):
         matrix = None  # Its input gradient measures the gradient's rows, so no epilogue could do both casts.
     if matrix and not given and options.scaling in ("auto", "proven"):
         proof = prover.prove(linear, matrix, guarded=options.scaling == "auto")
     per_row = not given and options.scaling != "tensorwise" and (proof is None or proof.per_row)
-    pow2 = per_row and reused if options.pow2_scales == "auto" else bool(options.pow2_scales)
-    return Scale(Format(dtype, "row" if per_row else "tensor"), pow2, proof, given)
+    form = Format(dtype, "row" if per_row else "tensor")
+    if options.pow2_scales != "auto":
+        return Scale(form, bool(options.pow2_scales), proof, given)
+    if partner is None:
+        # A given bound fixes the gradient's scale, which then cannot make up for the input's.
+        is_fixed = operand == "input" and _given(linear, "grad_output", options) is not None
+        return Scale(form, per_row and is_fixed, proof, given)
+    if partner.format.block == "row" and not partner.pow2:
+        return Scale(Format(dtype, "row"), False, proof, paired=True)
+    return Scale(form, per_row, proof, given)

@@ -5,6 +5,8 @@ y  = mm(x, w.T)         xq = cast(x, sx), wq = cast(w, sw)            y  = scale
 dx = mm(g, w)           gq = cast(g, sg), wt = transpose(cast(w))     dx = scaled_mm(gq, sg, wt, max(sw))
 dw = mm(g.T, x)         fx, fg, top = align(sx, sg)                   dw = scaled_mm(gt, top, xt, 1)
                         xt, gt = transpose(rescale(xq, fx)), transpose(rescale(gq, fg))
+
+sx is exact. sg is chosen so that sx * sg is a power of 2, and so fx and fg are.
 """
 
 import itertools
@@ -65,7 +67,7 @@ class Rewriter:
             {"forward": self.forward, "dgrad": self.dgrad, "wgrad": self.grad}[matmul.role](decision, matmul)
         # Only neighbours share a transposed input: a far-off user would keep every gradient between them alive.
         wgrads = [pair for pair in self.converted.values() if pair[1].role == "wgrad"]
-        for _, run in itertools.groupby(wgrads, key=lambda pair: self.input(*pair)):
+        for _, run in itertools.groupby(wgrads, key=lambda pair: self.wgrad_input(*pair)):
             self.wgrads(sorted(run, key=lambda pair: order[pair[1].node]))
         self.gatherer.finish()
         self.saving.tag(self.graph)
@@ -86,13 +88,22 @@ class Rewriter:
         tokens = token_matrix(build, linear, linear.input)
         return self.caster.quantize(build, tokens, decision.scales["input"], linear.input.identity)
 
+    def wgrad_input(self, decision: Decision, matmul: Matmul) -> Operand:
+        """Forward's bytes, or where the gradient's scale cannot make up for theirs, a cast under a power of 2."""
+        x = self.input(decision, matmul)
+        if not decision.scales["grad_output"].casts_input_again:
+            return x
+        build = _builder(decision.converts("forward") or matmul, "cast input")
+        return self.caster.under_power_of_2(build, token_matrix(build, decision.linear, decision.linear.input), x)
+
     def grad(self, decision: Decision, matmul: Matmul) -> Operand:
         assert matmul.grad is not None
         build, scale = _builder(matmul, "cast gradient"), decision.scales["grad_output"]
         if scale.gather:
             return self.gatherer.quantize(matmul.grad, scale)
+        partner = self.input(decision, matmul).scale if scale.paired else None
         tokens = token_matrix(build, decision.linear, matmul.grad)
-        return self.caster.quantize(build, tokens, scale, matmul.grad.identity)
+        return self.caster.quantize(build, tokens, scale, matmul.grad.identity, partner)
 
     def weight(self, decision: Decision, matmul: Matmul) -> Operand:
         build, linear = _builder(decision.converts("forward") or matmul, "cast weight"), decision.linear
@@ -161,7 +172,7 @@ class Rewriter:
 
     def wgrads(self, group: Sequence[Planned]) -> None:
         """The weight gradients of linears that share an input, and so one transposed copy of it."""
-        x = self.input(*group[0])
+        x = self.wgrad_input(*group[0])
         operands = [x, *(self.grad(*pair) for pair in group)]
         build = _builder(group[-1][1], "transpose bytes")
         # A single token's scale is its tensor's already.

@@ -120,7 +120,7 @@ class Witness(Run):
     def call_function(self, target, args, kwargs):
         result = super().call_function(target, args, kwargs)
         if target is ops.scale_for:
-            self.bounds[result.data_ptr()] = result, args[0].clone()
+            self.bounds[result.data_ptr()] = result, args[0].expand_as(result).clone()
         if target is ops.cast and args[1].data_ptr() in self.bounds:
             values, bound = args[0].double().abs(), self.bounds[args[1].data_ptr()][1].reshape(args[1].shape)
             ratios = torch.where(values.isfinite() & (values > 1e-36) & ~bound.isnan(), values / bound, 0)
@@ -165,7 +165,8 @@ def test_a_row_norm_taken_from_bytes_needs_its_margin(monkeypatch):
     model = Lambda(lambda m, x: F.rms_norm(m.a(x), (64,), eps=1e-6) + m.b(x), **parts)
     model.a.weight.data = torch.eye(64)
     # The gradient is at right angles to the input, and e5m2 rounds it down by nearly an eighth.
-    x, grad = (1 - torch.eye(1, 64)).requires_grad_(), 1.124 * torch.eye(1, 64)
+    # Under an input of 1.75, both scales are powers of 2.
+    x, grad = (1.75 * (1 - torch.eye(1, 64))).requires_grad_(), 1.124 * torch.eye(1, 64)
 
     def usage():
         torch.compiler.reset()

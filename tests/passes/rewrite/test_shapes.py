@@ -203,7 +203,8 @@ TWICE = {
 
 @each("use", TWICE, gpu=["tied_transposed"])
 def test_one_square_weight_used_twice(device, use):
-    model, x = Lambda(TWICE[use], fc=nn.Linear(K, K)), tokens(K, K)
+    width = cases.LONG
+    model, x = Lambda(TWICE[use], fc=nn.Linear(width, width)), tokens(width, width)
     assert_close(step(fp8(model), model, x), model, x)
     assert_all_fp8(6)
 

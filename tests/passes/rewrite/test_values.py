@@ -36,9 +36,9 @@ PATHS = {
 class Path:
     """A compiled model with an input and a gradient. Tests change their values, so that one compile serves many."""
 
-    def __init__(self, name):
+    def __init__(self, name, **sizes):
         build, options, linear, source = PATHS[name]
-        self.model = build()
+        self.model = build(**sizes)
         self.compiled = fp8(self.model, **options)
         self.is_one_linear = build is cases.one_linear
         self.x = torch.randn(TOKENS, cases.input_width(self.model))
@@ -111,7 +111,8 @@ def test_a_bound_of_zero_is_harmless(device, name):
 
 @each("name", ["rows", "exact", "e5m2", "tensor", "guarded", "proven"], gpu=["rows", "tensor", "guarded"])
 def test_extreme_magnitudes(device, name):
-    path = Path(name)
+    # The first bias's gradient is one row of the model's width times a matrix, so that width sets the ratio's noise.
+    path = Path(name, width=512)
     path.drop_biases()
     for factor in (1e-8, 1e-20, 1e30):
         path.check(factor * path.x, path.grad)
