@@ -10,10 +10,11 @@ import re
 import shlex
 import statistics
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -26,8 +27,8 @@ from fp8_inductor.kernels import ops, reference
 from fp8_inductor.kernels.formats import E4M3
 from fp8_inductor.passes.graph.builder import RULE
 from fp8_inductor.passes.graph.source import module_name
-from tests.support.running import Run, graphs_run_by
-from tests.support.yardstick import Yardstick, error, rounded
+from tests.support.running import Graphs, Run, graphs_run_by
+from tests.support.yardstick import Dithered, Yardstick, error, rounded
 
 MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
 SETTINGS: dict[str, dict[str, Any]] = {
@@ -39,6 +40,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
 }
 LENGTH = 512
 BUDGET_BITS = range(6, 11)
+_MOST_DRAWS, _SURE = 32, 0.015  # the standard error at which a mean is taken for sure
 _TILE = 128  # the rows that the guard's second launch does again together
 _OPERANDS = {"cast input": "input", "cast gradient": "grad_output"}
 
@@ -60,19 +62,29 @@ def _loss(x: Tensor, scale: Tensor) -> float:
     return round(decibels(x, rounded(x, -1)) - decibels(x, reference.cast(x, scale, E4M3).float() * scale), 3)
 
 
+def _yardstick_errors(a: Tensor, b: Tensor, true: Tensor) -> list[float]:
+    """In `a.T @ b`. Where few terms dominate, one rounding is mostly luck, so it draws until their mean is sure."""
+    errors = []
+    for draw in map(Dithered, range(_MOST_DRAWS)):
+        errors.append(float((draw.rounded(a, 0).T @ draw.rounded(b, 0) - true).norm() / true.norm()))
+        if len(errors) > 2 and statistics.stdev(errors) < _SURE * statistics.mean(errors) * len(errors) ** 0.5:
+            break
+    return errors
+
+
 class _Scores:
     """What the first step's casts and weight gradients lose, each beside the yardstick on the same operands."""
 
     def __init__(self) -> None:
         self.casts: dict[tuple[str, str], tuple[float, float]] = {}
-        self.wgrads: dict[str, tuple[float, float]] = {}
+        self.wgrads: dict[str, tuple[float, list[float]]] = {}
         self.guards: list[tuple[Tensor, Tensor, Tensor]] = []  # values, and their proven and measured scales
         # By address: FP8 bytes, held so that the address stays theirs, and the values that they were cast from.
         self._sources: dict[int, tuple[Tensor, Tensor]] = {}
         self._choices: dict[int, tuple[Tensor, ...]] = {}
 
-    def note(self, node: fx.Node, args: Sequence[Any], result: Any) -> None:
-        rule = node.meta.get(RULE)
+    def note(self, block: int, node: fx.Node, args: Sequence[Any], result: Any) -> None:
+        rule, name = node.meta.get(RULE), f"{block}.{module_name(node)}"
         if node.target is ops.guard:
             self._choices[result.data_ptr()] = result, *args
         elif node.target is ops.cast and rule in _OPERANDS:
@@ -80,16 +92,13 @@ class _Scores:
             if choice := self._choices.pop(scale.data_ptr(), None):
                 self.guards.append((x, *choice[1:]))
             self._sources[result.data_ptr()] = result, x
-            self.casts[module_name(node), _OPERANDS[rule]] = (
-                decibels(x, result.float() * scale),
-                decibels(x, rounded(x, -1)),
-            )
+            self.casts[name, _OPERANDS[rule]] = decibels(x, result.float() * scale), decibels(x, rounded(x, -1))
         elif node.target in (ops.rescale, ops.transpose) and rule == "transpose bytes":
             self._sources[result.data_ptr()] = result, self._sources[args[0].data_ptr()][1]
         elif node.target is ops.scaled_mm and rule == "wgrad matmul":
             a, b = (self._sources[data.data_ptr()][1] for data in (args[0], args[2]))
             true = a.T @ b
-            self.wgrads[module_name(node)] = error(result, true), error(rounded(a, 0).T @ rounded(b, 0), true)
+            self.wgrads[name] = error(result, true), _yardstick_errors(a, b, true)
 
     def guard_at(self, bits: int) -> dict[str, float]:
         """With a budget of 2^bits: what is done again, and the worst operand's loss, as it is and at full slack."""
@@ -105,15 +114,18 @@ class _Scores:
 
 
 class _Listener(Run):
-    def __init__(self, module: fx.GraphModule, scores: _Scores) -> None:
+    """Runs the graph that all blocks share. `blocks` has their numbers, in the order of the first step's calls."""
+
+    def __init__(self, module: fx.GraphModule, scores: _Scores, blocks: Sequence[int]) -> None:
         super().__init__(module, [])
-        self.scores, self.steps = scores, 0
+        self.scores, self.blocks = scores, list(blocks)
 
     def run_node(self, node: fx.Node) -> Any:
         result = super().run_node(node)
-        if not self.steps and node.op == "call_function":
-            self.scores.note(node, self.fetch_args_kwargs_from_env(node)[0], result)
-        self.steps += node.op == "output"
+        if self.blocks and node.op == "call_function":
+            self.scores.note(self.blocks[0], node, self.fetch_args_kwargs_from_env(node)[0], result)
+        elif self.blocks and node.op == "output":
+            del self.blocks[0]
         return result
 
 
@@ -131,14 +143,15 @@ class Subject:
         self.linears = {
             key: module for key, module in self.model.base_model.named_modules() if isinstance(module, kinds)
         }
-        self.states, self.grads = self.run(self.model.base_model)
+        self.blocks = next(each for each in self.model.base_model.children() if isinstance(each, nn.ModuleList))
+        self.states, self.grads = self.run()
 
-    def run(self, body: Callable[..., Any], mode: Any = None) -> tuple[list[Tensor], Sequence[Tensor]]:
+    def run(self, mode: Any = None) -> tuple[list[Tensor], Sequence[Tensor]]:
         """Each window's last hidden states, and the weight gradients of the first window's loss."""
         states, grads = [], ()
         with mode or contextlib.nullcontext():
             for window in self.windows:
-                state = body(window, use_cache=False).last_hidden_state[0]
+                state = self.model.base_model(window, use_cache=False).last_hidden_state[0]
                 states.append(state.detach())
                 if not grads:
                     loss = F.cross_entropy(self.model.lm_head(state[:-1]), window[0, 1:])
@@ -162,20 +175,28 @@ class Subject:
     def yardstick(self) -> dict[str, Any]:
         vocabulary = self.model.config.vocab_size
         mode = Yardstick(leave=lambda a, b: a.dim() == 3 or vocabulary in (*a.shape, *b.shape))
-        return {"model": self.name, "setting": "yardstick", **self.score(*self.run(self.model.base_model, mode))}
+        return {"model": self.name, "setting": "yardstick", **self.score(*self.run(mode))}
 
-    def measure(self, setting: str) -> dict[str, Any]:
+    def measure(self, setting: str, budgets: Sequence[int] = BUDGET_BITS) -> dict[str, Any]:
         """The backend's own passes and partitioner, with its graphs run through the references."""
         torch.compiler.reset()
-        scores = _Scores()
-        with graphs_run_by(lambda module, _: _Listener(module, scores).run):
-            options = {"fp8.strict": True, **SETTINGS[setting]}
-            figures = self.score(*self.run(torch.compile(self.model.base_model, backend="fp8", options=options)))
+        scores, numbers, options = _Scores(), range(len(self.blocks)), {"fp8.strict": True, **SETTINGS[setting]}
+
+        def listen(module: fx.GraphModule, graphs: Graphs) -> Any:
+            assert len(graphs.forward) == 1, "the blocks do not share a graph"
+            return _Listener(module, scores, numbers[::-1] if graphs.backward else numbers).run
+
+        with graphs_run_by(listen), contextlib.ExitStack() as patches:
+            for block in self.blocks:
+                compiled = torch.compile(block.forward, backend="fp8", options=options)
+                patches.enter_context(mock.patch.object(block, "forward", compiled))
+            figures = self.score(*self.run())
         rows = [row for row in fp8_inductor.report().to_dict()["matmuls"] if row["fp8"]]
         sources = {(row["module"], each["name"]): each["scale_source"] for row in rows for each in row["operands"]}
         operands = [
-            {"module": key[0], "operand": key[1], "scale": sources[key], "db": round(ours, 2), "row_db": round(row, 2)}
-            for key, (ours, row) in scores.casts.items()
+            {"module": name, "operand": operand, "scale": sources[name.partition(".")[2], operand]}
+            | {"db": round(ours, 2), "row_db": round(row, 2)}
+            for (name, operand), (ours, row) in scores.casts.items()
         ]
         roles = [row["module"] for row in rows]
         return {
@@ -183,11 +204,12 @@ class Subject:
             "setting": setting,
             **figures,
             "linears": len(self.linears),
-            "converted": sum(roles.count(name) == 3 for name in self.linears),
+            "converted": sum(roles.count(name.split(".", 2)[2]) == 3 for name in self.linears),
             "operands": sorted(operands, key=lambda operand: operand["db"] - operand["row_db"]),
-            "guard": [scores.guard_at(bits) for bits in BUDGET_BITS if scores.guards],
+            "guard": [scores.guard_at(bits) for bits in budgets if scores.guards],
             "wgrads": [
-                {"module": name, "error": round(ours, 4), "yardstick": round(theirs, 4)}
+                {"module": name, "error": round(ours, 4)}
+                | {"yardstick": round(statistics.mean(theirs), 4), "worst_draw": round(max(theirs), 4)}
                 for name, (ours, theirs) in sorted(scores.wgrads.items(), key=lambda item: -item[1][0])
             ],
         }

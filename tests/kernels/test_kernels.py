@@ -12,6 +12,7 @@ from fp8_inductor.kernels.codegen.functions import name_of
 from fp8_inductor.kernels.codegen.program import Output, Program, Source, Value, apply
 from fp8_inductor.kernels.launch.eager import EagerLauncher
 from fp8_inductor.kernels.matmul.table import Picker
+from tests.support.forwards import programs_of
 from tests.support.interpreter import InterpreterLauncher
 from tests.support.lockstep import TOLERANCE, through_kernels
 from tests.support.programs import PROGRAMS, Case
@@ -102,7 +103,7 @@ def test_no_kernel_stores_the_same_bytes_in_both_layouts():
     case = PROGRAMS["gelu_block_tensorwise"]
     with through_kernels() as graphs:
         case.run(*case.build())
-    programs = [program for node in graphs.ran for program in getattr(getattr(node.target, "kernel", None), "args", ())]
+    programs = programs_of(graphs.ran)
     turned = [(each, out.value) for each in programs for out in each.outputs if out.kind == "transposed"]
     assert turned and not any(
         out.kind == "full" and out.value is value for each, value in turned for out in each.outputs
@@ -131,3 +132,11 @@ def test_gelu_and_its_derivative_use_that_erf():
         case.run(*case.build())
     assert sum("one_plus_erf(" in source for source in graphs.sources) >= 2
     assert not any("tl.erf" in source for source in graphs.sources)
+
+
+def test_a_concatenations_pieces_are_computed_in_the_kernel_that_casts_it():
+    case = PROGRAMS["concatenated_chunks"]
+    with through_kernels(in_step=False) as graphs, torch.no_grad():
+        Case(None).run(*case.build())
+    assert [len(join.args) for each in programs_of(graphs.ran) for join in each.values("beside")] == [3]
+    assert not [node for node in graphs.ran if re.search("tanh|exp|cat", str(node.target))]

@@ -32,9 +32,15 @@ def _formula(value: Value, known: dict) -> str:
     return known[value]
 
 
+def programs_of(nodes):
+    """The generated programs that some nodes launch."""
+    held = [each for node in nodes for each in getattr(getattr(node.target, "kernel", None), "args", ())]
+    held += [part.run.args[0] for parts in held if isinstance(parts, list) for part in parts]
+    return [each for each in held if isinstance(each, Program)]
+
+
 def formulas(graph):
     """The width, the dtype and a digest of the arithmetic of each whole tensor that a lowered graph writes."""
-    kernels = [node.target.kernel for node in graph.nodes if hasattr(node.target, "kernel")]
-    programs = [held for kernel in kernels for held in getattr(kernel, "args", ()) if isinstance(held, Program)]
+    programs = programs_of(graph.nodes)
     outputs = [(program.width, out) for program in programs for out in program.outputs if out.kind == "full"]
     return sorted((width, str(out.dtype), _formula(out.value, {})) for width, out in outputs)

@@ -176,6 +176,21 @@ def _faithful_interpreter():
         yield
 
 
+def _stores_only_into(tensors):
+    """A stray store would spoil this process's heap, and show much later."""
+    storages = [tensor.untyped_storage() for tensor in tensors]
+    spans = [range(each.data_ptr(), each.data_ptr() + each.nbytes()) for each in storages]
+    own = interpreter.InterpreterBuilder.create_masked_store
+
+    def store(self, pointers, values, mask, *rest):
+        if (written := np.asarray(pointers.data)[np.asarray(mask.data, bool)]).size:
+            first, last = int(written.min()), int(written.max())
+            assert any(first in span and last in span for span in spans), "a store lies outside the kernel's results"
+        return own(self, pointers, values, mask, *rest)
+
+    return mock.patch.object(interpreter.InterpreterBuilder, "create_masked_store", store)
+
+
 @functools.cache
 def _interpreted(source):
     namespace = {**functions.NAMESPACE, "approximate_tanh": _tanh, "libdevice": types.SimpleNamespace(tanh=_tanh)}
@@ -211,5 +226,6 @@ class InterpreterLauncher:
         self.sources.append(source)
         held = {name: each if torch.is_tensor(each) else self.number(each) for name, each in arguments.items()}
         _type_check(source, held, configs[0].constants)
-        with _fast_interpreter(), _faithful_interpreter():
+        results = [each for name, each in held.items() if name.startswith("out")]
+        with _fast_interpreter(), _faithful_interpreter(), _stores_only_into(results):
             _interpreted(source)[tuple(map(self.number, configs[0].grid))](**held, **configs[0].constants)

@@ -134,6 +134,17 @@ def stored_blocks():
     return store_in_blocks(model), [tokens(37, 144)]
 
 
+def parallel_branches(left=48, right=144):
+    """As in Flux's single blocks: a plain piece, an activation, and a gated one with a vector and a row's factor."""
+
+    def forward(m, x):
+        gated = F.silu(m.gate(x)) * m.up(x) * m.gain * x.mean(-1, keepdim=True)
+        return m.out(torch.cat([m.plain(x), F.gelu(m.wide(x), approximate="tanh"), gated], -1))
+
+    parts = {"plain": linear(64, left), "wide": linear(64, right), "gate": linear(64, 32), "up": linear(64, 32)}
+    return Lambda(forward, **parts, gain=torch.randn(32), out=linear(left + right + 32, 64)), [tokens(2, 21, 64)]
+
+
 def experts():
     return Lambda(lambda m, x: torch.bmm(x, m.w), w=torch.randn(3, 48, 32)), [tokens(3, 21, 48)]
 
@@ -192,6 +203,8 @@ PROGRAMS = {
     "few_tokens_stored": Case(lambda: few_tokens(70, True), ("fp8_stream",), {"fp8.gemm_backend": "triton"}, True),
     "stored_blocks": Case(lambda: in_bfloat16(stored_blocks), ("fp8_rows", "fp8_tiles"), _AS_EAGER_ROUNDS, True),
     "experts": Case(experts),
+    "concatenated": Case(parallel_branches, dynamic=True),
+    "concatenated_chunks": Case(lambda: in_bfloat16(parallel_branches, 208, 400), options=_AS_EAGER_ROUNDS),
     "padded": Case(lambda: swiglu_block(64, 172)),
     "padded_dynamic": Case(lambda: gelu_block(131, (2, 21)), dynamic=True),
     "padded_tensorwise": Case(lambda: conv1d(37, 130, 141), ("fp8_tiles",), {"fp8.scaling": "tensorwise"}),

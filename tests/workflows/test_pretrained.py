@@ -12,7 +12,7 @@ pytestmark = pytest.mark.pretrained
 @pytest.mark.parametrize("name", accuracy.MODELS)
 def test_every_block_is_converted_and_as_accurate_as_the_yardstick(name):
     subject = accuracy.Subject(name, windows=1)
-    yardstick, ours = subject.yardstick(), subject.measure("default")
+    yardstick, ours = subject.yardstick(), subject.measure("default", budgets=())
     assert ours["converted"] == ours["linears"] >= 48
     assert 0.5 * yardstick["kl"] < ours["kl"] <= 1.15 * yardstick["kl"]
 
@@ -22,7 +22,10 @@ def test_every_block_is_converted_and_as_accurate_as_the_yardstick(name):
     assert sum(each["operand"] == "grad_output" for each in operands) == ours["linears"]
     assert not [each for each in operands if not each["db"] >= each["row_db"] - 0.5]
     assert len(ours["wgrads"]) == ours["linears"]
-    assert not [each for each in ours["wgrads"] if not each["error"] <= 1.15 * each["yardstick"]]
+    assert not [
+        each for each in ours["wgrads"] if not each["error"] <= max(1.15 * each["yardstick"], each["worst_draw"])
+    ]
+    assert sum(each["error"] for each in ours["wgrads"]) <= sum(each["yardstick"] for each in ours["wgrads"])
 
 
 @long

@@ -3,7 +3,10 @@
 import math
 from typing import NamedTuple
 
+from fp8_inductor.kernels.cards.targets import Target
 from fp8_inductor.kernels.codegen.program import LaunchConfig, Launcher, Program, ceil_div
+
+Card = Target | Launcher  # either has its multiprocessors and their shared memory
 
 WIDEST_BLOCK = 32768
 WIDEST_WITH_SUMS = 16384
@@ -45,8 +48,10 @@ def _staged_bytes(program: Program) -> int:
     count, block = chunks(program.width)
     total = 0
     for load in program.values("load"):
-        seams = [source.start for source in load.detail if source.start]
+        seams, piece = [source.start for source in load.detail if source.start], load.detail[0]
         for start in range(0, count * block, block) if load.is_full else ():
+            if piece.width and not piece.start - block < start < piece.start + piece.width:
+                continue
             split = seams and any(start < seam < start + block for seam in (*seams, program.width))
             total += block * load.dtype.itemsize * (len(load.detail) if split else 1)
     return total
@@ -76,12 +81,12 @@ def _share(program: Program, held: int, multiprocessors: int) -> _Share:
     return _Share(per_thread=64 if held >= 8192 else 48, elements=1536)
 
 
-def configs_for(program: Program, launcher: Launcher) -> list[LaunchConfig]:
-    """The rule's choice, then others worth timing."""
+def configs_for(program: Program, card: Card, tune: bool) -> list[LaunchConfig]:
+    """The rule's choice, and with `tune` others worth timing."""
     count, block = chunks(program.width)
-    held, multiprocessors = count * block, launcher.multiprocessors
+    held, multiprocessors = count * block, card.multiprocessors
     shares = [_share(program, held, multiprocessors)]
-    if launcher.tune and not shares[0].resident:
+    if tune and not shares[0].resident:
         shares += [_Share(per_thread, elements) for elements in (1024, 4096) for per_thread in (16, 32, 64)]
     configs: list[LaunchConfig] = []
     for per_thread, elements, resident in shares:
@@ -91,7 +96,7 @@ def configs_for(program: Program, launcher: Launcher) -> list[LaunchConfig]:
         if resident:
             programs = min(resident * multiprocessors, ceil_div(program.rows_hint, rows))
             per_stage = rows * max(1, resident * held * program.bytes_read, _staged_bytes(program))
-            stages = min(_PIPELINE_STAGES, 1 + (launcher.shared_memory - _SCRATCH) // per_stage)
+            stages = min(_PIPELINE_STAGES, 1 + (card.shared_memory - _SCRATCH) // per_stage)
         config = LaunchConfig({"ROWS": rows, "BLOCK": block, "STAGES": stages}, (programs,), warps)
         configs += [config] * (config not in configs)
     return configs

@@ -9,9 +9,19 @@ import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
-from fp8_inductor.kernels.cast.row_configs import WIDEST_BLOCK, chunks, configs_for
+from fp8_inductor.kernels.cast.row_configs import WIDEST_BLOCK, Card, chunks, configs_for
 from fp8_inductor.kernels.codegen import column_sums
-from fp8_inductor.kernels.codegen.program import Launcher, Output, Program, Value, ceil_div, is_static
+from fp8_inductor.kernels.codegen.program import (
+    Extent,
+    LaunchConfig,
+    Launcher,
+    Output,
+    Program,
+    Value,
+    ceil_div,
+    is_static,
+    walk,
+)
 from fp8_inductor.kernels.codegen.signature import indent
 from fp8_inductor.kernels.codegen.writer import Writer, column_mask
 
@@ -23,8 +33,8 @@ def _combine(reduction: Value, a: str, b: str) -> str:
 class _RowWriter(Writer):
     """Holds a row in registers. With `hoist`, what does not vary by row goes before the loop over rows."""
 
-    def __init__(self, program: Program, inputs: Sequence[Any], launcher: Launcher, hoist: bool) -> None:
-        super().__init__(program, inputs, launcher)
+    def __init__(self, program: Program, inputs: Sequence[Any], launcher: Launcher, first: Extent, hoist: bool) -> None:
+        super().__init__(program, inputs, launcher, first)
         self.hoist = hoist
         self.head: list[str] = []
         self.count, self.size = chunks(program.width)
@@ -58,8 +68,12 @@ class _RowWriter(Writer):
         """All loads are issued before the first reduction, which no load can pass."""
         for _ in self.each_chunk():
             for load in self.program.values("load"):
-                if load.rows:
+                if load.rows and not load.detail[0].width:
                     self.name(load)
+            for join in self.program.values("beside"):
+                for load in walk(piece for piece, _ in self.pieces_at_hand(join)):
+                    if load.op == "load" and load.rows:
+                        self.name(load)
         for _ in self.each_chunk():
             for reduction in self.program.values("row_sum", "row_max"):
                 if not reduction.args[0].waits:
@@ -74,8 +88,8 @@ class _RowWriter(Writer):
 class _WideRowWriter(_RowWriter):
     """The columns get loops of their own."""
 
-    def __init__(self, program: Program, inputs: Sequence[Any], launcher: Launcher, hoist: bool) -> None:
-        super().__init__(program, inputs, launcher, hoist)
+    def __init__(self, program: Program, inputs: Sequence[Any], launcher: Launcher, first: Extent, hoist: bool) -> None:
+        super().__init__(program, inputs, launcher, first, hoist)
         self.inner: list[str] = []
 
     def place(self, value: Value) -> list[str]:
@@ -105,10 +119,23 @@ class _WideRowWriter(_RowWriter):
         self._over_columns(lambda: [self.store(*pair) for pair in outputs])
 
 
-def run(program: Program, inputs: Sequence[Any], launcher: Launcher) -> list[Any]:
-    configs = configs_for(program, launcher)
-    persistent = configs[0].grid[0] != ceil_div(program.rows, configs[0].constants["ROWS"])
-    writer = (_WideRowWriter if program.width > WIDEST_BLOCK else _RowWriter)(program, inputs, launcher, persistent)
+def _is_persistent(program: Program, config: LaunchConfig) -> bool:
+    return bool(config.grid[0] != ceil_div(program.rows, config.constants["ROWS"]))
+
+
+def kind(program: Program, card: Card) -> Hashable | None:
+    """Equal for programs that can share a launch under the rule's config. None for one that cannot."""
+    (config,) = configs_for(program, card, tune=False)
+    if program.needs_whole_grid or _is_persistent(program, config):
+        return None
+    return chunks(program.width), config.constants["ROWS"], config.warps
+
+
+def run(program: Program, inputs: Sequence[Any], launcher: Launcher, first: Extent = 0) -> list[Any]:
+    configs = configs_for(program, launcher, launcher.tune)
+    persistent = _is_persistent(program, configs[0])
+    writing = _WideRowWriter if program.width > WIDEST_BLOCK else _RowWriter
+    writer = writing(program, inputs, launcher, first, persistent)
     writer.start()
     tensors, tail, by_column = [writer.allocate(output, configs[0].grid[0]) for output in program.outputs], [], []
     for output, tensor in zip(program.outputs, tensors, strict=True):
@@ -140,6 +167,6 @@ def run(program: Program, inputs: Sequence[Any], launcher: Launcher) -> list[Any
         each = f"tl.range(tl.program_id(0) * ROWS, {writer.rows}, tl.num_programs(0) * ROWS, num_stages=STAGES)"
         body += [f"for first in {each}:", *indent(rows + writer.lines)]
     else:
-        body += ["first = tl.program_id(0) * ROWS", *rows, *writer.lines]
+        body += [f"first = {writer.number_in_grid} * ROWS", *rows, *writer.lines]
     writer.launch("fp8_rows", body + tail, configs)
     return column_sums.finished(program, tensors, launcher)

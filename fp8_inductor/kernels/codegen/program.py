@@ -25,6 +25,7 @@ class Source:
     index: int  # among the program's inputs
     leading: tuple[Extent, ...] | None = None  # what the input's leading sizes are broadcast to
     start: int = 0
+    width: int = 0  # of the piece, where only some of the program's columns are computed from it
     top: int = 0  # its first row, among contiguous matrices that lie one under another
     transposed: bool = False  # an [N, 1] tensor that holds one value per column
 
@@ -33,12 +34,12 @@ class Source:
 class Value:
     """One step. Floats are computed in fp32, except that FP8 values stay as they are until they are used."""
 
-    op: str  # "load", "constant", "dot", "row_sum", "row_max", "round", or a key of `pointwise.FORMULAS`
+    op: str  # "load", "constant", "dot", "row_sum", "row_max", "round", "beside", or a key of `pointwise.FORMULAS`
     args: tuple[Value, ...]
     dtype: torch.dtype
     rows: bool  # whether it varies from row to row
     columns: bool
-    detail: Any = None  # a load's sources, a constant's number, a dot's two input indices, an op's options
+    detail: Any = None  # a load's sources, a constant's number, a dot's inputs, the pieces' columns, an op's options
 
     @property
     def is_full(self) -> bool:
@@ -93,11 +94,22 @@ class Program:
     @property
     def bytes_read(self) -> int:
         """For each element."""
-        return sum(load.dtype.itemsize for load in self.values("load") if load.is_full)
+        loads = [load for load in self.values("load") if load.is_full]
+        return -(-sum(load.dtype.itemsize * (load.detail[0].width or self.width) for load in loads) // self.width)
 
     @property
     def has_column_sums(self) -> bool:
         return any(output.kind == "column_sum" for output in self.outputs)
+
+    def rows_before_padding(self, output: Output) -> Extent | None:
+        """None unless an output ends in rows of zeros."""
+        rows = {"full": self.rows, "transposed": self.width}.get(output.kind)
+        return None if len(output.shape) != 2 or output.shape[0] == rows else rows
+
+    @property
+    def needs_whole_grid(self) -> bool:
+        """Whether its work is shared out by the size of its launch, which no other program can then join."""
+        return self.has_column_sums or any(self.rows_before_padding(each) is not None for each in self.outputs)
 
 
 @dataclass(frozen=True)

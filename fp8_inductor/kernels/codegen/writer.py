@@ -45,10 +45,11 @@ def row_strides(layout: Layout, leading: Sequence[Extent] | None) -> list[tuple[
 class Writer(Signature):
     """Each value is written once, into `lines`. Subclasses choose other places, and other ways to reach memory."""
 
-    holds_first_row = "tl.program_id(0) == 0"  # such programs store what does not vary by row
-
-    def __init__(self, program: Program, inputs: Sequence[Any], launcher: Launcher) -> None:
+    def __init__(self, program: Program, inputs: Sequence[Any], launcher: Launcher, first: Extent = 0) -> None:
+        """`first` is the number of the kernel's first program, where it shares a launch with others."""
         super().__init__(launcher)
+        self.number_in_grid = "tl.program_id(0)" if first == 0 else f"(tl.program_id(0) - {self.extent(first)})"
+        self.holds_first_row = f"{self.number_in_grid} == 0"  # such programs store what does not vary by row
         self.program, self.inputs = program, inputs
         self.layouts = [launcher.layout(tensor) for tensor in inputs]
         self.lines: list[str] = []
@@ -105,6 +106,8 @@ class Writer(Signature):
             return f"tl.full((), {literal}, tl.float32)"
         if op in ("row_sum", "row_max"):
             return self.reduce(value)
+        if op == "beside":
+            return self._beside(value)
         if op == "round":
             return f"{self._narrowed(args[0], value.dtype)}.to(tl.float32)"
         if op == "scale_for":
@@ -115,6 +118,18 @@ class Writer(Signature):
         flags = len(args) if all_boolean else 1 if op == "where" else 0
         operands = [*map(self.name, args[:flags]), *map(self.number, args[flags:])]
         return pointwise.FORMULAS[op].format(*operands, type=TRITON_TYPES[value.dtype])
+
+    def pieces_at_hand(self, join: Value) -> list[tuple[Value, range]]:
+        """Those of a concatenation that the columns at hand may lie in."""
+        pieces, span = zip(join.args, join.detail, strict=True), self.span or range(self.program.width)
+        return [(piece, own) for piece, own in pieces if own.start < span.stop and span.start < own.stop]
+
+    def _beside(self, join: Value) -> str:
+        (first, _), *rest = self.pieces_at_hand(join)
+        text = self.number(first)
+        for piece, own in rest:
+            text = f"tl.where({self.column} < {own.start}, {text}, {self.number(piece)})"
+        return text
 
     def reduce(self, value: Value) -> str:
         return self.fold(value, self.masked(value))
@@ -142,11 +157,12 @@ class Writer(Signature):
             for source, start in zip(rest, starts[1:], strict=True):
                 text = f"tl.where(row < {source.top}, {text}, {start})"
             return f"tl.load({text} + {self.column}, row_ok & {self.column_ok})"
-        for source in value.detail if self.span and rest else ():
+        is_pieced = bool(rest or first.width)
+        for source in value.detail if self.span and is_pieced else ():
             piece = range(source.start, source.start + self.layouts[source.index].sizes[-1])
             if self.span and self.span[0] in piece and self.span[-1] in piece:
                 return self._load_source(value, source, False)
-        text = self._load_source(value, first, bool(rest))
+        text = self._load_source(value, first, is_pieced)
         for source in rest:
             text = f"tl.where({self.column} < {source.start}, {text}, {self._load_source(value, source, True)})"
         return text
@@ -201,7 +217,7 @@ class Writer(Signature):
             "full": (f" + row * {self.program.width} + {self.column}", f"row_ok & {self.column_ok}"),
             "row": (" + row", "row_ok"),
             "column": (f" + {self.column}", f"{self.column_ok} & ({self.holds_first_row})"),
-            "scalar": ("", "tl.program_id(0) == 0"),
+            "scalar": ("", f"{self.number_in_grid} == 0"),
         }[output.kind]
         pointer = self.pointer(output.value, pointer)
         return f"tl.store({pointer}{offset}, {self.converted(output)}, {mask}{f' & ({only})' if only else ''})"
@@ -213,8 +229,7 @@ class Writer(Signature):
 
     def zero_rows(self, output: Output, pointer: str) -> list[str]:
         """The line that fills a padded matrix's last rows, if it has any. All programs share the work."""
-        rows = {"full": self.program.rows, "transposed": self.program.width}.get(output.kind)
-        if rows is None or len(output.shape) != 2 or output.shape[0] == rows:
+        if (rows := self.program.rows_before_padding(output)) is None:
             return []
         return [self.call(fill_with_zeros, pointer, rows * output.shape[1], output.shape[0] * output.shape[1])]
 

@@ -174,13 +174,17 @@ class _SpecializedLaunch(_Launch):
         wrapper.writeline(f"{name}([{tensors}], [{sizes}])")
 
 
+def tunes_casts() -> bool:
+    return bool(inductor_config.max_autotune or inductor_config.max_autotune_pointwise) and may_time()
+
+
 class InductorLauncher:
     """Adds buffers and launches to the graph that Inductor is lowering."""
 
     def __init__(self, where: torch.device, target: Target) -> None:
         self.where = where
         self.multiprocessors, self.shared_memory = target.multiprocessors, target.shared_memory
-        self.tune = bool(inductor_config.max_autotune or inductor_config.max_autotune_pointwise) and may_time()
+        self.tune = tunes_casts()
 
     @property
     def specializes(self) -> bool:

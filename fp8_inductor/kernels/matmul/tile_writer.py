@@ -15,10 +15,9 @@ from fp8_inductor.kernels.matmul.loops import persistent_matmul
 class TileWriter(Writer):
     """Reaches memory through pointers. `before` has the lines that need no total, `head` those that need no tile."""
 
-    holds_first_row = "top == 0"
-
     def __init__(self, program: Program, inputs: Sequence[Any], launcher: Launcher) -> None:
         super().__init__(program, inputs, launcher)
+        self.holds_first_row = "top == 0"
         self.dots = sorted(program.values("dot"), key=lambda dot: dot.detail)
         self.depth = self.layouts[self.dots[0].detail[0]].sizes[-1]
         self.tile = Tile(128, 128 // len(self.dots), 128, stages=3, warps=4, swizzle=16, parts=2, resident=2)

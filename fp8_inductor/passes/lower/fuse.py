@@ -10,8 +10,8 @@ What no kernel of ours takes is spelt out as its reference, for Inductor to fuse
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -19,13 +19,14 @@ from torch import fx
 from fp8_inductor.internals import stable_topological_sort
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.cards.targets import Target
-from fp8_inductor.kernels.cast import align, largest_scale, rowwise, tiled
+from fp8_inductor.kernels.cast import align, largest_scale, rowwise, side_by_side, tiled
 from fp8_inductor.kernels.codegen.program import Launcher
-from fp8_inductor.kernels.launch.inductor import InductorLauncher, as_lowering, dense, in_memory
+from fp8_inductor.kernels.launch.inductor import InductorLauncher, as_lowering, dense, in_memory, tunes_casts
 from fp8_inductor.kernels.matmul import epilogue, lowering, streaming, summed, table, torch_mm
 from fp8_inductor.passes.graph.builder import fake_mode
 from fp8_inductor.passes.graph.nodes import extent, first_input, shape, value
 from fp8_inductor.passes.lower.choose import KERNEL, arguments, by_input, choose_kernels, is_from_inputs, problem_of
+from fp8_inductor.passes.lower.merging import merged_launches
 from fp8_inductor.passes.lower.outputs import result_of
 from fp8_inductor.passes.lower.portable import inline
 from fp8_inductor.passes.lower.regions import ROOTS, Region, RegionFinder
@@ -47,7 +48,16 @@ def _kernel_target(kernel: Kernel, example: Sequence[Any], target: Target, packe
     return as_lowering(fp8_kernel, example)
 
 
-def _kernel_for(region: Region) -> tuple[Kernel, list[fx.Node], list[int]]:
+class _Written(NamedTuple):
+    """A region as a kernel."""
+
+    kernel: Kernel
+    inputs: list[fx.Node]
+    packed: list[int]
+    kind: Hashable | None  # equal for those that can share a launch
+
+
+def _kernel_for(region: Region, target: Target) -> _Written:
     program, inputs = translate(region)
     packed = [index for dot in program.values("dot") for index in dot.detail]
     stacks = [load.detail for load in program.values("load") if load.detail[-1].top]
@@ -55,8 +65,10 @@ def _kernel_for(region: Region) -> tuple[Kernel, list[fx.Node], list[int]]:
     if region.kind == "tiles":
         turned = [first_input(node) for node in region.outputs if node.target is ops.transpose]
         height = extent(shape(turned[0])[-2]) if turned else program.rows
-        return functools.partial(tiled.run, program, height=height), inputs, packed
-    return functools.partial(rowwise.run if region.kind == "rows" else epilogue.run, program), inputs, packed
+        return _Written(functools.partial(tiled.run, program, height=height), inputs, packed, tiled.kind(program))
+    if region.kind == "rows":
+        return _Written(functools.partial(rowwise.run, program), inputs, packed, rowwise.kind(program, target))
+    return _Written(functools.partial(epilogue.run, program), inputs, packed, None)
 
 
 class _Fusion:
@@ -65,6 +77,7 @@ class _Fusion:
     def __init__(self, graph: fx.Graph, device: torch.device, target: Target) -> None:
         self.graph, self.device, self.target = graph, device, target
         self.rank = {node: position * _GAP for position, node in enumerate(graph.nodes)}
+        self.written: dict[fx.Node, _Written] = {}  # by launch
 
     def present(self, *targets: Any) -> list[fx.Node]:
         nodes = (node for node in self.graph.nodes if node.target in targets and node.users)
@@ -83,7 +96,7 @@ class _Fusion:
                 self.rank[current] = least
                 pending += current.users
 
-    def _launch(self, kernel: Kernel, inputs: list[fx.Node], packed: Iterable[int], results: list[fx.Node]) -> None:
+    def _launch(self, kernel: Kernel, inputs: list[fx.Node], packed: Iterable[int], results: list[fx.Node]) -> fx.Node:
         with fake_mode(results[0]):
             example = [value(node).new_empty(shape(node)) for node in results]
         with self.graph.inserting_before(results[0]):
@@ -96,12 +109,15 @@ class _Fusion:
                 new.meta.pop("eager_input_vals", None)
                 old.replace_all_uses_with(new)
                 self._place(new)
+        return launch
 
     def replace(self, region: Region) -> None:
         region.check()
         results = [result_of(node, region.domain) for node in region.outputs]
-        self._launch(*_kernel_for(region), results)
-        for node in reversed(region.members | dict.fromkeys(results)):
+        written = _kernel_for(region, self.target)
+        self.written[self._launch(written.kernel, written.inputs, written.packed, results)] = written
+        in_pieces = [node for piece in region.pieces.values() for node in piece.members]
+        for node in reversed(dict.fromkeys([*sorted(in_pieces, key=self.rank.__getitem__), *region.members, *results])):
             sources = node.all_input_nodes
             if not node.users:
                 self.graph.erase_node(node)
@@ -153,6 +169,32 @@ class _Fusion:
             inputs = [mm.a, mm.a_scale, *(each for node in group for each in arguments(node)[2:5] if each)]
             self._launch(functools.partial(streaming.run, tile=tile, like=mm), inputs, range(len(inputs)), group)
 
+    def _hoist(self, node: fx.Node, user: fx.Node) -> None:
+        """Moves a view, and any that it is made from, up before a launch that now reads it."""
+        if node > user:
+            for source in node.all_input_nodes:
+                self._hoist(source, user)
+            user.prepend(node)
+
+    def merge(self) -> None:
+        for group in merged_launches(self.graph, {node: each.kind for node, each in self.written.items() if each.kind}):
+            inputs: list[Any] = []
+            example: list[torch.Tensor] = []
+            packed = []
+            for launch in group:
+                packed += [len(inputs) + index for index in self.written[launch].packed]
+                for result in list(launch.users):
+                    result.args = (group[0], len(example) + result.args[1])  # type: ignore[operator]
+                inputs += launch.args
+                example += value(launch)
+            parts = [side_by_side.Part(self.written[launch].kernel, len(launch.args)) for launch in group]
+            group[0].target = _kernel_target(functools.partial(side_by_side.run, parts), example, self.target, packed)
+            group[0].args, group[0].meta["val"] = tuple(inputs), example
+            for launch in group[1:]:
+                self.graph.erase_node(launch)
+            for source in inputs:
+                self._hoist(source, group[0])
+
     def alignments(self) -> None:
         for node in self.present(ops.align):
             node.target = _kernel_target(align.run, value(node), self.target)
@@ -183,6 +225,8 @@ def fuse(graph: fx.Graph, target_of: Callable[[torch.device], Target | None], pi
             fusion.streams()
             stable_topological_sort(graph)
             fusion.alignments()
+            if not tunes_casts():  # under which each cast finds a config of its own
+                fusion.merge()
         for node in fusion.matmuls(table.BLOCK_SCALED):
             inline(node, torch_mm.scaled_mm)
         for node in fusion.present(ops.scaled_mm):

@@ -4,22 +4,26 @@ A region starts as the cast, its root, with that root's producers. It then takes
 casts, transposes and column sums. It takes in only what it can show to be right. Nothing here changes the graph.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import torch
 from torch import fx
 
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.cast.row_configs import WIDEST_WITH_SUMS
 from fp8_inductor.kernels.formats import FP8
 from fp8_inductor.passes.graph.builder import RULE
-from fp8_inductor.passes.graph.nodes import aten, first_input, is_backward, value
-from fp8_inductor.passes.lower.domain import CONSTANTS, COPIES, LAYOUTS, VIEWS, Domain, narrows
+from fp8_inductor.passes.graph.nodes import HALVES, aten, first_input, is_backward, value
+from fp8_inductor.passes.lower.domain import CONSTANTS, COPIES, LAYOUTS, OURS, VIEWS, Domain, is_stacking, narrows
 from fp8_inductor.passes.lower.outputs import choose_outputs, needs_memory
 from fp8_inductor.passes.lower.scales import epilogue_can_scale, is_deferred_measurement, measures
 
 ROOTS = (ops.cast, ops.rescale, ops.transpose)
+_FLOATS = (torch.float32, *HALVES)
 _MOST_NODES = 160
 _MOST_LOADS = 8  # whole tensors that one kernel reads
 _REACH = 16  # how many steps downstream a consumer may lie
@@ -32,6 +36,7 @@ class Region:
     members: dict[fx.Node, None] = field(default_factory=dict)  # in the graph's order
     loads: dict[fx.Node, None] = field(default_factory=dict)
     outputs: list[fx.Node] = field(default_factory=list)
+    pieces: dict[fx.Node, Region] = field(default_factory=dict)  # those of its concatenations that it computes too
 
     @property
     def full_loads(self) -> list[fx.Node]:
@@ -150,12 +155,18 @@ class RegionFinder:
     def _extended(self, region: Region, root: fx.Node, boundary: set[fx.Node], most_loads: float = math.inf) -> Region:
         """The region with `root` and its producers, or as it was if they need more than `most_loads` whole tensors."""
         domain, loaded = region.domain, len(region.full_loads)
-        grown = Region(region.kind, domain, {**region.members, root: None}, dict(region.loads))
+        grown = Region(
+            region.kind, domain, {**region.members, root: None}, dict(region.loads), pieces=dict(region.pieces)
+        )
         pending = [root]
         while pending:
             node = pending.pop()
             reads_memory = node.target in (ops.scaled_mm, aten.cat.default)
             for source in [] if node.target in CONSTANTS else domain.sources(node):
+                if node.target is aten.cat.default and (piece := self._piece(source, node, root)):
+                    grown.pieces[source] = piece
+                    grown.loads |= piece.loads
+                    continue
                 if source in grown.loads or (source in grown.members and not reads_memory):
                     continue
                 room = len(grown.members) < _MOST_NODES and loaded + len(pending) < 2 * _MOST_LOADS
@@ -170,6 +181,19 @@ class RegionFinder:
         grown.members = dict.fromkeys(sorted(grown.members, key=self._rank.__getitem__))
         grown.outputs = choose_outputs(domain, grown.members)
         return grown
+
+    def _piece(self, node: fx.Node, concatenation: fx.Node, root: fx.Node) -> Region | None:
+        """The elementwise ops behind some of a concatenation's columns, if they would be a pass of their own."""
+        domain = Domain.of(node)
+        if domain is None or is_stacking(concatenation) or len(node.users) > 1 or value(node).dtype not in _FLOATS:
+            return None
+        empty = Region("tiles", domain)
+        if not self._takes(empty, node, root) or not domain.is_full(node):
+            return None
+        piece = self._extended(empty, node, set(), _MOST_LOADS // 2)
+        targets = {member.target for member in piece.members}
+        is_plain = not targets & {aten.cat.default, *OURS} and set(piece.outputs) <= {node}
+        return piece if is_plain and targets - VIEWS - COPIES - CONSTANTS and piece.full_loads else None
 
     def _circular(self, region: Region) -> set[fx.Node]:
         """The outputs that the region's own inputs wait for."""

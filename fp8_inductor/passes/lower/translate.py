@@ -4,6 +4,7 @@ As in Inductor, half-precision intermediates stay in fp32, unless `emulate_preci
 stored is rounded first, so that the kernel goes on with just what a later reader will see.
 """
 
+import itertools
 from typing import Any
 
 import torch
@@ -15,23 +16,28 @@ from fp8_inductor.kernels.codegen.program import Output, Program, Source, Value,
 from fp8_inductor.kernels.codegen.simplify import divide, folded, power, reciprocal, tanh_by_sigmoid
 from fp8_inductor.kernels.formats import FP8
 from fp8_inductor.passes.graph.nodes import HALVES, aten, extent, first_input, hint, op, same, shape, value
-from fp8_inductor.passes.lower.domain import CONSTANTS, COPIES, LAYOUTS, OURS, VIEWS, is_stacking, is_statistic
+from fp8_inductor.passes.lower.domain import CONSTANTS, COPIES, LAYOUTS, OURS, VIEWS, Domain, is_stacking, is_statistic
 from fp8_inductor.passes.lower.outputs import result_of
 from fp8_inductor.passes.lower.regions import Region
 from fp8_inductor.passes.lower.scales import measures
 
+_EXACT = ("load", "constant", "round", "beside")
 _KINDS = {(True, True): "full", (True, False): "row", (False, True): "column", (False, False): "scalar"}
 
 
 def _is_half(x: Value) -> bool:
-    return _is_half(x.args[0]) if x.op == "copy" else x.op in ("load", "round") and x.dtype in HALVES
+    return all(map(_is_half, x.args)) if x.op in ("copy", "beside") else x.op in ("load", "round") and x.dtype in HALVES
 
 
 class _Translation:
-    def __init__(self, region: Region) -> None:
-        self.region, self.domain = region, region.domain
-        self.inputs: dict[fx.Node, int] = {}
+    """A piece of a concatenation has a translation of its own, whose loads begin at the column `start`."""
+
+    def __init__(self, region: Region, inputs: dict[fx.Node, int], start: int | None = None) -> None:
+        self.region, self.domain, self.inputs = region, region.domain, inputs
+        self.place: dict[str, Any] = {} if start is None else {"start": start, "width": region.domain.width}
         self.values: dict[Any, Value] = {}
+        for node in region.members:
+            self.add(node)
 
     def index(self, node: fx.Node) -> int:
         return self.inputs.setdefault(node, len(self.inputs))
@@ -42,7 +48,7 @@ class _Translation:
         leading = None if span else tuple(map(extent, shape(user)[:-1]))
         if (node, leading) not in self.values:
             rows, columns = span or (True, not same(shape(node)[-1], 1))
-            source = Source(self.index(node), leading)
+            source = Source(self.index(node), leading, **self.place)
             self.values[node, leading] = Value("load", (), value(node).dtype, rows, columns, (source,))
         return self.values[node, leading]
 
@@ -76,7 +82,18 @@ class _Translation:
         total = apply("mul", [apply("mul", [total, by_column]), self.operand(mm.a_scale, node)])
         return total if mm.bias is None else apply("add", [total, self.operand(mm.bias, node)])
 
+    def piece(self, node: fx.Node, start: int) -> Value:
+        """It is rounded, as it is where it must be written too."""
+        region = self.region.pieces.get(node) or Region("tiles", Domain(self.domain.rows, shape(node)[-1]))
+        result, dtype = _Translation(region, self.inputs, start).operand(node, node), value(node).dtype
+        return apply("round", [result], dtype) if dtype in HALVES and not _is_half(result) else result
+
     def concatenation(self, node: fx.Node) -> Value:
+        if any(piece in self.region.pieces for piece in node.all_input_nodes):
+            pieces: Any = node.args[0]
+            edges = [0, *itertools.accumulate(shape(piece)[-1] for piece in pieces)]
+            values = tuple(map(self.piece, pieces, edges))
+            return Value("beside", values, torch.float32, True, True, tuple(map(range, edges, edges[1:])))
         sources, start = [], 0
         for piece in node.args[0]:  # type: ignore[union-attr]
             assert isinstance(piece, fx.Node)
@@ -150,7 +167,7 @@ class _Translation:
 
     def add(self, node: fx.Node) -> None:
         result, dtype = self.compute(node), value(node).dtype
-        exact = node.target in VIEWS or result.op in ("load", "constant", "round") or self.domain.is_column_sum(node)
+        exact = node.target in VIEWS or result.op in _EXACT or self.domain.is_column_sum(node)
         # A matmul's result is always rounded, so that a forward has the same bits whether or not it is kept.
         rounded = node in self.region.outputs or node.target is ops.scaled_mm or inductor_config.emulate_precision_casts
         self.values[node] = apply("round", [result], dtype) if rounded and dtype in HALVES and not exact else result
@@ -168,9 +185,6 @@ class _Translation:
 
 def translate(region: Region) -> tuple[Program, list[fx.Node]]:
     """The program, whose outputs are the region's outputs, and the nodes that are its inputs."""
-    work = _Translation(region)
-    for node in region.members:
-        work.add(node)
-    domain = region.domain
+    work, domain = _Translation(region, {}), region.domain
     outputs = tuple(map(work.output, region.outputs))
     return Program(extent(domain.rows), hint(domain.rows) or 1, domain.width, outputs), list(work.inputs)

@@ -1,0 +1,49 @@
+"""Which launches of casts run as one."""
+
+import pytest
+import torch
+
+from fp8_inductor.kernels.codegen.functions import name_of
+from fp8_inductor.passes.lower import merging
+from tests.support.forwards import programs_of
+from tests.support.lockstep import through_kernels
+from tests.support.programs import Case, Lambda, linear, tokens
+
+
+def parts_of_each_launch(**options):
+    """A chain of three linears, whose weights' casts wait for nothing."""
+    model = Lambda(lambda m, x: m.c(m.b(m.a(x).sin()).sin()), **{name: linear(64, 64) for name in "abc"})
+    with through_kernels() as graphs, torch.no_grad():
+        Case(None, options={"fp8.scaling": "rowwise", **options}).run(model, [tokens(64, 64)])
+    assert graphs.errors and not graphs.faults
+    counts = [count for node in graphs.ran if (count := len(programs_of([node])))]
+    assert [name_of(source) for source in graphs.sources].count("fp8_rows") == len(counts)
+    return counts
+
+
+def test_a_weights_cast_joins_the_launch_before_it_and_an_inputs_waits_for_its_values():
+    assert parts_of_each_launch() == [2, 2, 2]
+
+
+@pytest.mark.parametrize(("spare", "wanted"), [(0, [2] * 3), (-1, [1] * 6)])
+def test_a_launch_writes_only_so_much(monkeypatch, spare, wanted):
+    monkeypatch.setattr(merging, "_MOST_BYTES", 2 * 64 * (64 + 4) + spare)
+    assert parts_of_each_launch() == wanted
+
+
+def chain(*steps):
+    graph = torch.fx.Graph()
+    x = graph.placeholder("x")
+    nodes = [graph.call_function(step, (x,)) for step in steps]
+    for node in nodes:
+        node.meta["val"] = [torch.empty(4)]
+    return graph, {node: "kind" for node in nodes if node.target is torch.abs}
+
+
+def test_a_launch_has_only_so_many_parts():
+    assert [*map(len, merging.merged_launches(*chain(*[torch.abs] * 10)))] == [8, 2]
+
+
+@pytest.mark.parametrize(("between", "groups"), [(torch.ops.aten.neg.default, 1), (torch.ops.aten.neg_.default, 0)])
+def test_no_launch_moves_up_past_a_write(between, groups):
+    assert len(merging.merged_launches(*chain(torch.abs, between, torch.abs))) == groups
