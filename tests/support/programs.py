@@ -145,6 +145,12 @@ def parallel_branches(left=48, right=144):
     return Lambda(forward, **parts, gain=torch.randn(32), out=linear(left + right + 32, 64)), [tokens(2, 21, 64)]
 
 
+def adapted(rank=4):
+    """LoRA on a frozen linear."""
+    parts = {"base": linear(64, 64).requires_grad_(False), "a": torch.randn(64, rank) / 8, "b": torch.randn(rank, 64)}
+    return Lambda(lambda m, x: (m.base(x) + x @ m.a @ m.b * 0.3).tanh(), **parts), [tokens(2, 32, 64)]
+
+
 def experts():
     return Lambda(lambda m, x: torch.bmm(x, m.w), w=torch.randn(3, 48, 32)), [tokens(3, 21, 48)]
 
@@ -203,6 +209,7 @@ PROGRAMS = {
     "few_tokens_stored": Case(lambda: few_tokens(70, True), ("fp8_stream",), {"fp8.gemm_backend": "triton"}, True),
     "stored_blocks": Case(lambda: in_bfloat16(stored_blocks), ("fp8_rows", "fp8_tiles"), _AS_EAGER_ROUNDS, True),
     "experts": Case(experts),
+    "adapted": Case(adapted, ("fp8_rows",), dynamic=True),
     "concatenated": Case(parallel_branches, dynamic=True),
     "concatenated_chunks": Case(lambda: in_bfloat16(parallel_branches, 208, 400), options=_AS_EAGER_ROUNDS),
     "padded": Case(lambda: swiglu_block(64, 172)),

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from fp8_inductor.internals import stable_topological_sort
+from fp8_inductor.internals import inductor_config, stable_topological_sort
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.cards.targets import Target
 from fp8_inductor.kernels.cast import align, largest_scale, rowwise, side_by_side, tiled
@@ -25,6 +25,7 @@ from fp8_inductor.kernels.launch.inductor import InductorLauncher, as_lowering, 
 from fp8_inductor.kernels.matmul import epilogue, lowering, streaming, summed, table, torch_mm
 from fp8_inductor.passes.graph.builder import fake_mode
 from fp8_inductor.passes.graph.nodes import extent, first_input, shape, value
+from fp8_inductor.passes.lower.adapters import scale_in_thin_matmuls
 from fp8_inductor.passes.lower.choose import KERNEL, arguments, by_input, choose_kernels, is_from_inputs, problem_of
 from fp8_inductor.passes.lower.merging import merged_launches
 from fp8_inductor.passes.lower.outputs import result_of
@@ -216,6 +217,8 @@ def fuse(graph: fx.Graph, target_of: Callable[[torch.device], Target | None], pi
     for device in {value(node.all_input_nodes[0]).device for node in graph.nodes if node.target in ops.REFERENCES}:
         if (target := target_of(device)) is None:
             continue
+        if picker.own_kernels and not inductor_config.emulate_precision_casts:
+            scale_in_thin_matmuls(graph, device)
         fusion = _Fusion(graph, device, target)
         if picker.own_kernels:
             fusion.sums()

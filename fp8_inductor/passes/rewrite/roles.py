@@ -28,7 +28,7 @@ from fp8_inductor.passes.rewrite import joining
 from fp8_inductor.passes.rewrite.casts import Caster, Operand, as_in_memory, sizes_of, swap
 from fp8_inductor.passes.rewrite.gathers import Gatherer
 from fp8_inductor.passes.rewrite.saving import Saving, keep_scale
-from fp8_inductor.passes.rewrite.shapes import ResultShape, token_matrix, weight_matrix
+from fp8_inductor.passes.rewrite.shapes import ResultShape, token_matrix, weight_matrix, widening
 
 Planned = tuple[Decision, Matmul]
 
@@ -44,9 +44,15 @@ def _as_e4m3(build: Builder, data: fx.Node) -> fx.Node:
 
 
 def _scaled_mm(
-    build: Builder, a: Operand, b: Operand, bias: fx.Node | None, fast: bool, olds: Sequence[fx.Node]
+    build: Builder,
+    a: Operand,
+    b: Operand,
+    bias: fx.Node | None,
+    fast: bool,
+    olds: Sequence[fx.Node],
+    wide: bool = False,
 ) -> fx.Node:
-    dtype = value(olds[0]).dtype
+    dtype = torch.float32 if wide else value(olds[0]).dtype
     product = build(ops.scaled_mm, a.data, a.scale, b.data, b.scale, bias, dtype, fast, a.format.block, b.format.block)
     product.meta[SERVES] = tuple(old.name for old in olds)
     return product
@@ -194,5 +200,9 @@ class Rewriter:
     def multiply(self, decision: Decision, matmul: Matmul, a: Operand, b: Operand) -> None:
         build, result = Builder(matmul.node, f"{matmul.role} matmul"), ResultShape(decision.linear, matmul)
         a, b = (b, a) if result.swaps_operands else (a, b)
-        product = _scaled_mm(build, a, b, result.fused_bias, decision.fast[matmul.role], [matmul.node])
-        self.results[matmul.node] = result.restore(build, product)
+        steps = widening(matmul.node) if matmul.role == "wgrad" and not decision.linear.is_padded else []
+        product = _scaled_mm(build, a, b, result.fused_bias, decision.fast[matmul.role], [matmul.node], bool(steps))
+        self.results[matmul.node] = product = result.restore(build, product)
+        for step in steps:  # The matmul has written fp32 itself.
+            product = product if step is steps[-1] else build(aten.permute.default, product, step.args[1])
+            self.results[step] = product

@@ -3,9 +3,10 @@
 import torch
 from torch import fx
 
+from fp8_inductor.internals import inductor_config
 from fp8_inductor.kernels.formats import ALIGNMENT
 from fp8_inductor.passes.graph.builder import Builder
-from fp8_inductor.passes.graph.nodes import aten, depends_on_data, same, shape, value
+from fp8_inductor.passes.graph.nodes import CONVERT, aten, depends_on_data, same, shape, value
 from fp8_inductor.passes.match.linears import Linear, Matmul, Matrix, bias
 from fp8_inductor.passes.rewrite.casts import sizes_of, swap
 
@@ -29,6 +30,18 @@ def weight_matrix(build: Builder, linear: Linear) -> Matrix:
     if len(shape(linear.weight.node)) == 2 or linear.is_batched:
         return linear.weight
     return Matrix(build(aten.select.int, linear.weight.node, 0, 0), linear.weight.transposed)
+
+
+def widening(wgrad: fx.Node) -> list[fx.Node]:
+    """The transposes and the conversion that make a weight gradient an fp32 one, as under autocast, if that is all."""
+    steps = [wgrad]
+    while len(steps[-1].users) == 1 and (steps[-1] is wgrad or steps[-1].target is aten.permute.default):
+        steps += steps[-1].users
+    last = steps[-1]
+    # fp16 keeps its rounding, since a loss scaler watches for its overflow.
+    is_plain = wgrad.target is aten.mm.default and value(wgrad).dtype == torch.bfloat16
+    is_plain &= not inductor_config.emulate_precision_casts
+    return steps[1:] if is_plain and last.target is CONVERT and value(last).dtype == torch.float32 else []
 
 
 class ResultShape:

@@ -152,6 +152,19 @@ def test_grad_scaler_skips_steps_until_the_gradients_fit(device, scaling):
     assert all_finite(model.parameters())
 
 
+@pytest.mark.parametrize(
+    ("dtype", "as_eager"), [(torch.bfloat16, False), (torch.bfloat16, True), (torch.float16, False)]
+)
+def test_under_bf16_autocast_a_weight_gradient_is_written_in_fp32(device, dtype, as_eager):
+    model, x = cases.one_linear(), torch.randn(TOKENS, 256, requires_grad=True)
+    options = {"fp8.force": True, "fp8.strict": True, "emulate_precision_casts": as_eager}
+    with torch.autocast(device, dtype):
+        got = step(torch.compile(model, backend="fp8", options=options), model, x)[2]
+    assert_all_fp8(3)
+    assert got.dtype == torch.float32 and 0.02 < error(got, in_fp64(model, x)[2]) < 0.05
+    assert torch.equal(got, got.to(dtype).float()) == (as_eager or dtype == torch.float16)
+
+
 MODELS = {"linear": cases.one_linear, "norm": cases.normed, "mlp": cases.mlp, "gated": cases.swiglu}
 
 
