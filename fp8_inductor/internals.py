@@ -18,7 +18,7 @@ _NAMES = {
     "torch._dynamo.convert_frame": "input_codes",
     "torch._dynamo.eval_frame": "cached_backends OptimizedModule reset_code cache_entries=_debug_get_cache_entry_list",
     "torch._dynamo.exc": "RestartAnalysis SkipFrame",
-    "torch._dynamo.utils": "counters",
+    "torch._dynamo.utils": "counters allowing_side_effects=_disable_side_effect_safety_checks_for_current_subtracer",
     "torch._functorch": "functorch_config=config",
     "torch._guards": "detect_fake_mode",
     "torch._inductor": "inductor_config=config list_mode_options",
@@ -49,6 +49,7 @@ class _NeverRaised(Exception):
 _SUBSTITUTES: dict[str, Any] = {
     "cached_backends": {},
     "counters": defaultdict(Counter),
+    "allowing_side_effects": lambda function, *args: function(*args),
     "reset_cudagraph_trees": lambda: None,
     "cache_dir": tempfile.gettempdir,
     "CustomGraphPass": type("CustomGraphPass", (), {}),
