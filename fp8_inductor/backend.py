@@ -13,6 +13,7 @@ from fp8_inductor.inspect import debugging
 from fp8_inductor.inspect.diff.watch import History, Watcher
 from fp8_inductor.internals import cached_backends, reset_cudagraph_trees, substituted
 from fp8_inductor.options import Options, parse
+from fp8_inductor.passes.graph.adapters import split_adapters
 from fp8_inductor.passes.graph.fused_layers import open_fused_layers
 from fp8_inductor.passes.graph.inputs import describe_inputs
 from fp8_inductor.passes.pipeline import Pipeline
@@ -46,6 +47,7 @@ class Backend:
         self._used_cudagraphs |= bool(inductor.get("triton.cudagraphs"))
         debug = debugging.DebugOutput(ours)
         open_fused_layers(module)
+        split_adapters(module)
         inputs = describe_inputs(module)
         key = cache.key(module, inputs, ours, inductor)
         watchers: list[Watcher] = []

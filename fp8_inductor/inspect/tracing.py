@@ -23,6 +23,7 @@ from fp8_inductor.internals import (
     functorch_config,
 )
 from fp8_inductor.options import Options, parse
+from fp8_inductor.passes.graph.adapters import split_adapters
 from fp8_inductor.passes.graph.fused_layers import open_fused_layers
 from fp8_inductor.passes.graph.inputs import describe_inputs, is_subgraph
 from fp8_inductor.passes.graph.source import is_users
@@ -59,6 +60,7 @@ class Trace:
         if inner_compile is None:
             hooks["joint_custom_post_pass"] = Hook(_stop, "", hooks["joint_custom_post_pass"])
         open_fused_layers(module)
+        split_adapters(module)
         check_devices(module, pipeline.record)
         pipeline.record.notices.clear()  # They are about running the compiled graph.
         compiled: Any = None

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import fx
 
+from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.formats import ALIGNMENT
 from fp8_inductor.names import MOST_EXPERTS, is_adapter_name, is_adapter_size, is_head_name, is_head_size
 from fp8_inductor.passes.graph.inputs import Input
@@ -29,6 +30,7 @@ from fp8_inductor.passes.match.uses import Use, find_updates, find_uses
 HEAD = "output head over a vocabulary"
 _GRAD_CALL = "_autograd_grad"  # as torch.func.grad is traced
 _LAYER_CALLS = ("linear", "Linear", _GRAD_CALL)
+_SUMS = (aten.add.Tensor, aten.baddbmm.default)
 _MOST_EXPERTS_UNSEEN = 512  # for a router that nothing but its size gives away
 _NARROWEST_PADDED = 128  # below which lie classifiers, gates and routers, with little to gain
 
@@ -63,6 +65,14 @@ def obstacle(linear: Linear) -> str:
 
 def _has_weight(linear: Linear) -> bool:
     return linear.parameter is not None or origin(linear.weight.node).op == "placeholder"
+
+
+def _is_added_to_stored(weight: fx.Node) -> bool:
+    """Stored values lie on FP8's grid, so a cast would round a small addend away."""
+    source, is_sum = origin(weight), False
+    while source.target in (*_SUMS, aten.index.Tensor):
+        source, is_sum = origin(first_input(source)), is_sum or source.target in _SUMS
+    return is_sum and source.target is ops.dequantize
 
 
 def _called(node: fx.Node) -> str:
@@ -153,6 +163,8 @@ class Exclusions:
             return "expert router: its output reaches a top-k"
         if is_adapter_name(linear.module) or linear.node in self._adapters:
             return "low-rank adapter"
+        if _is_added_to_stored(linear.weight.node):
+            return "an adapter is added to its stored weight, and a cast would round that away"
         if self._half_model and value(linear.node).dtype == torch.float32:
             return "fp32 layer inside a half-precision model"
         if self._is_search(linear):
