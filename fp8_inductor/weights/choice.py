@@ -48,7 +48,8 @@ def choose(model: nn.Module, skip: Iterable[str], published: bool = False) -> li
 
     def is_named(pattern: str, weight: Weight) -> bool:
         own = "" if weight.name == "weight" else f".{weight.name}"  # a stack has a name like a linear's
-        return any(matches(pattern, path + own) for path in survey.names[weight.layer])
+        paths = survey.names[weight.layer]
+        return any(matches(pattern, each + own) for path in paths for each in (path, path.replace(".base_layer", "")))
 
     for pattern in patterns:
         if not any(is_named(pattern, weight) for weight in weights):

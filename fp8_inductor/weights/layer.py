@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.blocks import dequantize
 from fp8_inductor.kernels.formats import E4M3, Block
 from fp8_inductor.weights import checkpoint
+from fp8_inductor.weights.adapters import Adapted, let_peft_adapt, move_parameter
 from fp8_inductor.weights.broadcast import let_ddp_send_float8
 from fp8_inductor.weights.read_only import READ_ONLY, ReadOnly
 from fp8_inductor.weights.values import Quantized, is_sharded, quantize, values_of_shard
@@ -43,6 +44,7 @@ class StoredWeight(nn.Module):
     weight_block: Block = "row"  # the first release's pickles have none
     _plain_class: type[nn.Module]
     _trained_whole = False  # whether it is a copy that peft made in order to train it
+    _adapted: Mapping[str, Adapted]  # during a call through peft's adapters on its weights
 
     def named_modules(
         self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
@@ -70,6 +72,9 @@ class StoredWeight(nn.Module):
         if data.dtype != E4M3:  # FSDP2's mixed precision widens every parameter that it gathers, which loses nothing
             data = data.to(E4M3)
         return Quantized(data, getattr(self, name + "_scale"), getattr(self, name + "_block"))
+
+    def _read(self, name: str) -> Tensor:
+        return self._adapted[name].read(self, name) if name in self._adapted else self._expand(name)
 
     def _expand(self, name: str) -> Tensor:
         held = getattr(self, name + "_fp8")
@@ -110,7 +115,7 @@ class StoredWeight(nn.Module):
         return blank_layer, (self._plain_class, self.stored_names), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({**state, "_adapted": {}})
         for key in (name + "_fp8" for name in self.stored_names):
             data = getattr(self, key)
             if data.dtype == torch.uint8:
@@ -187,7 +192,7 @@ def _stored_class(plain: type, names: tuple[str, ...]) -> type[StoredWeight]:
     let_ddp_send_float8()
 
     def reader(name: str) -> property:
-        return property(lambda layer: layer._expand(name))
+        return property(lambda layer: layer._read(name))
 
     members: dict[str, Any] = {name: reader(name) for name in names}
     members |= {name + "_format": checkpoint.FORMAT for name in names}  # distributed checkpoints look each key up
@@ -196,6 +201,7 @@ def _stored_class(plain: type, names: tuple[str, ...]) -> type[StoredWeight]:
 
 
 def blank_layer(plain: type, names: tuple[str, ...] = ("weight",)) -> StoredWeight:
+    let_peft_adapt(names)
     return object.__new__(_stored_class(plain, names))
 
 
@@ -214,12 +220,15 @@ def store(layer: nn.Module, name: str = "weight", given: Quantized | None = None
     weight, transposed = layer.get_parameter(name).detach(), is_transposed(layer)
     plain_class: type = getattr(type(layer), "_plain_class", type(layer))
     stored_class = _stored_class(plain_class, (*getattr(layer, "stored_names", ()), name))
+    let_peft_adapt(stored_class.stored_names)
     with torch.inference_mode(False):  # Inference tensors could not be kept for an adapter's backward.
         data, scale, block = given or quantize(weight.mT if transposed else weight)
         layer.register_parameter(name + "_fp8", nn.Parameter(data, requires_grad=False))
     layer.register_buffer(name + "_scale", scale)
+    if weight.dim() == 3:
+        move_parameter(layer, name + "_fp8", before=name)
     delattr(layer, name)
-    vars(layer).update({name + "_block": block}, weight_dtype=weight.dtype, weight_transposed=transposed)
+    vars(layer).update({name + "_block": block}, weight_dtype=weight.dtype, weight_transposed=transposed, _adapted={})
     vars(layer).update({"stored_as": label} if label else {})
     layer.__class__ = stored_class
 
@@ -239,6 +248,7 @@ def _release(layer: StoredWeight, names: list[str]) -> None:
     plain_class: type = layer._plain_class
     layer.__class__ = _stored_class(plain_class, left) if left else plain_class
     for name, weight in weights.items():
+        layer.register_parameter(name, weight)
+        move_parameter(layer, name, before=name + "_fp8")
         for part in ("_fp8", "_scale", "_block"):
             delattr(layer, name + part)
-        layer.register_parameter(name, weight)

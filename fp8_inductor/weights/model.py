@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from fp8_inductor.kernels.formats import E4M3
+from fp8_inductor.weights.adapters import mark_wrappers
 from fp8_inductor.weights.checkpoint import DTYPE_MARKER
 from fp8_inductor.weights.hub import saving
 from fp8_inductor.weights.layer import StoredWeight
@@ -33,6 +34,7 @@ def prepare_model(model: nn.Module) -> None:
     hooks = model._load_state_dict_pre_hooks.values()
     if not any(getattr(hook, "hook", None) is check_before_loading for hook in hooks):
         model.register_load_state_dict_pre_hook(check_before_loading)
+    mark_wrappers(model)
     pretrained = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     for module in model.modules():
         if not isinstance(getattr(type(module), "dtype", None), property):

@@ -106,8 +106,6 @@ class Survey:
         weight, names, is_linear = layer.get_parameter(name), self.names[layer], _is_linear(layer)
         if any("modules_to_save" in path.split(".") for path in names):
             return "peft trains it whole"
-        if not is_linear and any(path.endswith(".base_layer") for path in names):
-            return "peft adds an adapter to the stack itself"
         if is_linear and any(self._is_head(layer, path) for path in names):
             return "output head over a vocabulary"
         if is_linear and any(self._is_router(layer, path) for path in names):
