@@ -13,6 +13,7 @@ import torch
 
 import fp8_inductor
 from fp8_inductor.cli.quantizing import quantize
+from fp8_inductor.weights.hub.loading import without_weights
 from tests.support.blocks import E4M3, store_in_blocks
 from tests.support.yardstick import Yardstick, error
 from tests.weights import checkpoints
@@ -46,10 +47,43 @@ def test_layers_that_vllm_fuses_are_all_in_fp8_or_all_ignored(tmp_path):
     model = fp8_inductor.quantize_weights(small(), skip=["layers.0.self_attn.k_proj"])
     with pytest.warns(UserWarning, match="2 weights, .* are not written in FP8"):
         model.save_pretrained(tmp_path)
-    names = [f"model.layers.0.self_attn.{name}_proj" for name in "kqv"]
+    names = [f"model.layers.0.self_attn.{name}_proj" for name in ("k", "q", "qkv", "v")]
     assert config_of(tmp_path)["quantization_config"]["ignore"] == ["lm_head", *names]
     again = fp8_inductor.from_pretrained(tmp_path)
     assert len(stored(again)) == 11 and torch.equal(logits(again), logits(model))
+
+
+@pytest.mark.parametrize(
+    ("kind", "skip", "path"),
+    [("mixtral", ["experts"], "block_sparse_moe"), ("qwen3_moe", ["experts"], "mlp"), ("gpt_oss", [], "mlp")],
+)
+@pytest.mark.filterwarnings("ignore:.*not written in FP8")
+def test_plain_experts_are_ignored_by_the_names_that_servers_ask_about(tmp_path, kind, skip, path):
+    """Otherwise those load them as FP8 bytes, with no scales."""
+    model = small(kind, num_local_experts=4, num_experts_per_tok=2)
+    model.save_pretrained(tmp_path / "source")
+    fp8_inductor.quantize_weights(model, skip=skip).save_pretrained(tmp_path / "saved")
+    quantize(str(tmp_path / "source"), tmp_path / "command", skip, 2, None)
+    for folder in (tmp_path / "saved", tmp_path / "command"):
+        ignore = set(config_of(folder)["quantization_config"]["ignore"])
+        assert {f"model.layers.0.{path}.experts.0.{name}_proj" for name in ("gate", "up", "down")} <= ignore
+        assert stored(without_weights(str(folder))) == stored(fp8_inductor.from_pretrained(folder))
+
+
+def test_the_rarer_kind_of_scales_lists_the_layers_that_servers_fuse(tmp_path):
+    """SGLang would take them for one of the other kind's `Linear`."""
+    fp8_inductor.quantize_weights(store_in_blocks(small(), skip=["0.self_attn"])).save_pretrained(tmp_path)
+    groups = config_of(tmp_path)["quantization_config"]["config_groups"].values()
+    names = [f"model.layers.0.self_attn.{name}_proj" for name in ("k", "o", "q", "qkv", "v")]
+    assert {each["weights"]["strategy"]: each["targets"] for each in groups} == {"block": ["Linear"], "channel": names}
+
+
+def test_no_ignored_name_is_part_of_the_name_of_a_layer_in_fp8(tmp_path):
+    """SGLang would ignore both."""
+    model = small()
+    model.model.layers[0].mlp.gate = torch.nn.Linear(256, 3)
+    fp8_inductor.quantize_weights(model).save_pretrained(tmp_path)
+    assert config_of(tmp_path)["quantization_config"]["ignore"] == ["lm_head", r"re:model\.layers\.0\.mlp\.gate$"]
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "gpt_oss"])
@@ -93,7 +127,8 @@ def test_transformers_and_compressed_tensors_get_our_logits(tmp_path):
     models = {kind: fp8_inductor.quantize_weights(small(kind)) for kind in checkpoints.MODELS}
     models["blocks"] = store_in_blocks(small())
     models["plain_experts"] = fp8_inductor.quantize_weights(small("qwen3_moe"), skip=["experts"])
-    models["both_scales"] = fp8_inductor.quantize_weights(store_in_blocks(small(), skip=["o_proj"]))
+    models["plain_mixtral"] = fp8_inductor.quantize_weights(small("mixtral"), skip=["experts"])
+    models["both_scales"] = fp8_inductor.quantize_weights(store_in_blocks(small(), skip=["0.self_attn"]))
     ids = dict.fromkeys([*models, "command"], IDS)
     models["smol"] = fp8_inductor.from_pretrained(SMOL)
     ids["smol"] = transformers.AutoTokenizer.from_pretrained(SMOL)(TEXT, return_tensors="pt").input_ids

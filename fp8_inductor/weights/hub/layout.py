@@ -26,6 +26,10 @@ LIMITS = (
     "it fuses, such as q, k and v, to be all in FP8 or all plain."
 )
 _EXPERT = re.compile(r"(.*\bexperts)\.\d+\.")
+_IN_EXPERTS = re.compile(r"(.*\bexperts)\.")
+_FUSED_AS = {"q_proj": "qkv_proj", "gate_proj": "gate_up_proj"}  # by the first member
+# vLLM and SGLang ask about a layer's experts by these names, whatever the files call them, and even if they are stacks.
+_FIRST_EXPERT = ("0.gate_proj", "0.up_proj", "0.down_proj")
 
 
 def is_matrix(key: str, tensor: Tensor) -> bool:
@@ -54,6 +58,19 @@ def warn_of_plain(keys: list[str]) -> None:
         warnings.warn(f"{len(keys)} weights, such as {keys[0]}, are not written in FP8. {LIMITS}", stacklevel=3)
 
 
+def _names_in_servers(layers: Mapping[str, Block | None], others: Iterable[str]) -> dict[str, Block | None]:
+    """What else vLLM and SGLang call these layers. Experts that are only among `others` are plain."""
+    experts: dict[str, Block | None] = {found[1]: None for found in map(_IN_EXPERTS.match, others) if found}
+    names = {}
+    for name, block in layers.items():
+        parent, _, own = name.rpartition(".")
+        if found := _IN_EXPERTS.match(name):
+            experts[found[1]] = block
+        elif own in _FUSED_AS:
+            names[f"{parent}.{_FUSED_AS[own]}"] = block
+    return names | {f"{path}.{name}": block for path, block in experts.items() for name in _FIRST_EXPERT}
+
+
 def quantization_config(
     model: nn.Module, in_model: Mapping[str, Block], in_files: Mapping[str, Block], files: Mapping[str, Tensor]
 ) -> dict[str, Any]:
@@ -62,4 +79,10 @@ def quantization_config(
     tables = {path for path, module in model.named_modules() if isinstance(module, nn.Embedding)}
     linears = {path for path, module in model.named_modules(remove_duplicate=False) if isinstance(module, nn.Linear)}
     matrices = {key.removesuffix(".weight") for key, tensor in files.items() if is_matrix(key, tensor)}
-    return compressed_tensors(blocks, (linears | matrices) - tables - blocks.keys())
+    layers: dict[str, Block | None] = {**dict.fromkeys((linears | matrices) - tables), **blocks}
+    layers = _names_in_servers(layers, [*files, *dict(model.named_parameters())]) | layers
+    blocks = {name: block for name, block in layers.items() if block}
+    # SGLang ignores every layer whose name contains an entry, in either case, unless the entry is a pattern.
+    in_fp8 = "\n".join(blocks).lower()
+    ignore = [f"re:{re.escape(name)}$" if name.lower() in in_fp8 else name for name in layers.keys() - blocks.keys()]
+    return compressed_tensors(blocks, ignore)

@@ -47,7 +47,8 @@ def without_weights(name: str, **kwargs: Any) -> Any:
     model, scheme = opened.skeleton(), opened.scheme
     assert scheme is not None
     for weight in choose(model, ()):
-        if not (scheme.ignores(weight.path) or any(matches(name, weight.path) for name in scheme.ignore)):
+        paths = (weight.path, f"{weight.path}.0.down_proj")  # files hold experts one by one
+        if not (any(map(scheme.ignores, paths)) or any(matches(name, weight.path) for name in scheme.ignore)):
             _store_blank(weight, "block" if "block" in scheme.blocks else "row")
     return model
 
