@@ -72,6 +72,22 @@ def store_weights(model: nn.Module, workload: Workload) -> None:
     quantize_weights(model)
 
 
+def store_in_blocks(model: nn.Module, workload: Workload) -> None:
+    """As a published checkpoint has its linears: a scale for each block of 128 x 128."""
+    from fp8_inductor.kernels.formats import BLOCK, E4M3
+    from fp8_inductor.weights.choice import choose
+    from fp8_inductor.weights.layer import is_transposed, store
+    from fp8_inductor.weights.values import Quantized
+
+    for weight in choose(model, ()):
+        values = weight.parameter.detach().float()
+        if not (is_transposed(weight.layer) or any(size % BLOCK for size in values.shape[-2:])):
+            blocks = values.unflatten(-1, (-1, BLOCK)).unflatten(-3, (-1, BLOCK))
+            scale = blocks.abs().amax((-3, -1), keepdim=True).clamp_min(1e-30) / torch.finfo(E4M3).max
+            data = (blocks / scale).to(E4M3).reshape(values.shape)
+            store(weight.layer, weight.name, Quantized(data, scale.squeeze((-3, -1)), "block"))
+
+
 def variants(label: str, options: dict[str, Any]) -> dict[str, Contender]:
     """The backend under these options, as `fp8_LABEL` and, with stored weights, as `fp8_stored_LABEL`."""
     suffix = f"_{label}" if label else ""
@@ -88,6 +104,7 @@ CONTENDERS = {
     "torchao_tensorwise": Contender("inductor", convert=partial(apply_torchao, "tensorwise"), torchao=True),
     "torchao_rowwise": Contender("inductor", convert=partial(apply_torchao, "rowwise"), torchao=True),
     **variants("", {}),
+    "fp8_blocks": Contender("fp8", convert=store_in_blocks, inference_only=True),
     **variants("rowwise", {"fp8.scaling": "rowwise"}),
     **variants("proven", {"fp8.scaling": "proven"}),
     **variants("tuned", {"mode": "max-autotune-no-cudagraphs"}),
