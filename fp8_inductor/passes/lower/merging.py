@@ -13,7 +13,7 @@ from torch import fx
 
 from fp8_inductor.passes.graph.nodes import hint, is_view, value
 
-_MOST_BYTES = 256 << 20  # written by one launch. A Llama 3 8B block's weights take 208 MiB
+_MOST_BYTES = 128 << 20  # written by the launches that join another. Llama 3 8B's gate and up weights take 112 MiB
 _MOST_PARTS = 8
 
 
@@ -21,7 +21,7 @@ _MOST_PARTS = 8
 class _Group:
     position: int
     launches: list[fx.Node] = field(default_factory=list)
-    written: int = 0
+    moved: int = 0
 
 
 def _bytes_written(launch: fx.Node) -> int:
@@ -45,11 +45,12 @@ def merged_launches(graph: fx.Graph, kinds: Mapping[fx.Node, Hashable]) -> list[
         if node not in kinds:
             continue
         group, written = latest.get(kinds[node]), _bytes_written(node)
-        has_room = group and len(group.launches) < _MOST_PARTS and group.written + written <= _MOST_BYTES
-        if not (group and has_room and ready < group.position):
+        has_room = group and len(group.launches) < _MOST_PARTS and group.moved + written <= _MOST_BYTES
+        if group and has_room and ready < group.position:
+            group.moved += written
+        else:
             groups.append(group := _Group(position))
             latest[kinds[node]] = group
         group.launches.append(node)
-        group.written += written
         exists_from[node] = group.position
     return [group.launches for group in groups if len(group.launches) > 1]

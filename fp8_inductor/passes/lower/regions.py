@@ -26,6 +26,7 @@ ROOTS = (ops.cast, ops.rescale, ops.transpose)
 _FLOATS = (torch.float32, *HALVES)
 _MOST_NODES = 160
 _MOST_LOADS = 8  # whole tensors that one kernel reads
+_MOST_CASTS = 4  # past which one that has no need of whole rows is left out, since all results are held at once
 _REACH = 16  # how many steps downstream a consumer may lie
 
 
@@ -246,6 +247,9 @@ class RegionFinder:
 
     def _with_consumers(self, region: Region) -> Region:
         for node in self._consumers(region):
+            is_crowded = sum(member.target is ops.cast for member in region.members) >= _MOST_CASTS
+            if is_crowded and region.kind == "rows" and self.is_better_deferred(node):
+                continue
             may_load = node.target is ops.cast and (region.kind != "rows" or measures(node))
             region = self._with(region, node, max(len(region.full_loads), may_load * _MOST_LOADS // 2))
         # Another user may want a value in a narrower dtype than the kernel computes it in.

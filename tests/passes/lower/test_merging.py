@@ -26,8 +26,8 @@ def test_a_weights_cast_joins_the_launch_before_it_and_an_inputs_waits_for_its_v
 
 
 @pytest.mark.parametrize(("spare", "wanted"), [(0, [2] * 3), (-1, [1] * 6)])
-def test_a_launch_writes_only_so_much(monkeypatch, spare, wanted):
-    monkeypatch.setattr(merging, "_MOST_BYTES", 2 * 64 * (64 + 4) + spare)
+def test_only_so_many_bytes_are_written_early(monkeypatch, spare, wanted):
+    monkeypatch.setattr(merging, "_MOST_BYTES", 64 * (64 + 4) + spare)
     assert parts_of_each_launch() == wanted
 
 
