@@ -22,6 +22,7 @@ from tests.support.running import through_reference
 from tests.support.yardstick import Yardstick, error
 
 WIDTH, HEADS, VOCABULARY, BATCH, LENGTH = 128, 4, 400, 4, 48
+IMAGES = 32  # A few images' ten logits would be too few to score.
 TABLE = re.compile(r"(<!-- architectures -->\n).*?(<!-- /architectures -->)", re.DOTALL)
 Built = tuple[nn.Module, dict[str, Any]]  # a model, and the arguments of one call
 
@@ -64,7 +65,7 @@ def _whisper() -> Built:
 def _timm(name: str, **config: Any) -> Built:
     import timm
 
-    return timm.create_model(name, num_classes=10, **config), {"x": torch.randn(BATCH, 3, 32, 32)}
+    return timm.create_model(name, num_classes=10, **config), {"x": torch.randn(IMAGES, 3, 32, 32)}
 
 
 def _mixer() -> Built:
@@ -72,7 +73,7 @@ def _mixer() -> Built:
 
     model = MlpMixer(num_classes=10, num_blocks=1, **_IMAGES)
     model.head.reset_parameters()  # timm starts it at zero, which would stop every gradient
-    return model, {"x": torch.randn(BATCH, 3, 32, 32)}
+    return model, {"x": torch.randn(IMAGES, 3, 32, 32)}
 
 
 def _dit() -> Built:

@@ -176,7 +176,7 @@ class Routed(nn.Module):
         self.experts, self.checkpointed = model.base_model.model.model.layers[0].mlp.experts, checkpointed
 
     def forward(self, x):
-        arguments = x, (torch.arange(len(x)) % 3 // 2)[:, None], x.new_ones(len(x), 1)
+        arguments = x, (torch.arange(len(x), device=x.device) % 3 // 2)[:, None], x.new_ones(len(x), 1)
         if self.checkpointed:
             return torch.utils.checkpoint.checkpoint(self.experts, *arguments, use_reentrant=False)
         return self.experts(*arguments)

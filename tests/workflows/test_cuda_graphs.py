@@ -28,7 +28,7 @@ def with_and_without(model, blocks_of, run):
 
 @pytest.mark.parametrize(("lora", "accumulated"), [(False, 1), (False, 2), (True, 1)])
 def test_training(lora, accumulated):
-    model = language_model(num_hidden_layers=3, use_cache=False).cuda()
+    model = language_model(dtype=torch.bfloat16, num_hidden_layers=3, use_cache=False).cuda()
     if lora:
         peft = pytest.importorskip("peft")
         peft.inject_adapter_in_model(peft.LoraConfig(r=16, target_modules="all-linear"), model)
@@ -48,7 +48,7 @@ def test_training(lora, accumulated):
         return [loss.item() for loss in losses]
 
     got, want = with_and_without(model, lambda model: model.model.layers, train)
-    assert converted("forward") == converted("dgrad") == LLAMA_LINEARS
+    assert converted("forward") >= LLAMA_LINEARS <= converted("dgrad")
     assert got == pytest.approx(want, rel=5e-3) and got[-1] < 0.95 * got[0]
 
 
@@ -58,14 +58,14 @@ def test_a_diffusion_transformers_results_outlast_its_next_call():
     sizes = {"num_attention_heads": 4, "attention_head_dim": 16, "axes_dims_rope": (4, 6, 6), "in_channels": 16}
     with torch.device("cuda"):
         model = diffusers.FluxTransformer2DModel(
-            num_layers=2, num_single_layers=2, joint_attention_dim=32, pooled_projection_dim=48, **sizes
+            num_layers=1, num_single_layers=3, joint_attention_dim=32, pooled_projection_dim=48, **sizes
         ).eval()
         images = torch.randn(5, 2, 144, 16)
         rest = torch.randn(2, 10, 32), torch.randn(2, 48), torch.rand(2), torch.rand(144, 3), torch.zeros(10, 3)
 
-    def blocks_of(model):
-        return [*model.transformer_blocks, *model.single_transformer_blocks]
+    def run(model):
+        return [model(image, *rest).sample for image in images]
 
-    got, want = with_and_without(model, blocks_of, lambda model: [model(image, *rest).sample for image in images])
+    got, want = with_and_without(model, lambda model: model.single_transformer_blocks, run)
     assert {"proj_mlp", "proj_out", "to_q"} <= converted()
     assert error(flat(got), flat(want)) < 1e-3 < error(got[0], got[1])

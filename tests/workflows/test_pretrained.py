@@ -3,7 +3,6 @@
 import pytest
 
 from bench import accuracy, log_ratios
-from tests.support.tiers import long
 from tests.workflows.common import rows
 
 pytestmark = pytest.mark.pretrained
@@ -28,7 +27,6 @@ def test_every_block_is_converted_and_as_accurate_as_the_yardstick(name):
     assert sum(each["error"] for each in ours["wgrads"]) <= sum(each["yardstick"] for each in ours["wgrads"])
 
 
-@long
 def test_a_policy_and_its_frozen_copy_have_log_ratios_of_exactly_0():
     *on_the_backend, plain = log_ratios.log_ratios(accuracy.MODELS[1], sequences=1).values()
     assert len(rows(role="forward", fp8=True)) == 3 * 7

@@ -75,7 +75,8 @@ def choose_scale(
     if partner is None:
         # A given bound fixes the gradient's scale, which then cannot make up for the input's.
         is_fixed = operand == "input" and _given(linear, "grad_output", options) is not None
-        return Scale(form, per_row and is_fixed, proof, given)
+        # A bound's last bits follow the order of its sums, and so its kernels. A power of 2 does not pass them on.
+        return Scale(form, (per_row and is_fixed) or proof is not None, proof, given)
     if partner.format.block == "row" and not partner.pow2:
         return Scale(Format(dtype, "row"), False, proof, paired=True)
     return Scale(form, per_row, proof, given)

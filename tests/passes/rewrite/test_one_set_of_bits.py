@@ -17,6 +17,7 @@ from tests.support.forwards import formulas, in_each_mode
 from tests.support.lockstep import through_kernels
 from tests.support.programs import Lambda, tokens
 from tests.support.yardstick import error, step
+from tests.workflows.common import OPTIONS
 
 
 def assert_one_set_of_bits(model, x, **options):
@@ -44,12 +45,49 @@ def test_the_kernels_give_one_set_of_bits_in_bfloat16(build):
     assert any("fp8_rows" in source for source in graphs.sources)
 
 
+def test_a_bounds_last_bit_changes_no_byte(graphs):
+    """Its sums run in another order where a kernel has another tile."""
+    model, x = cases.mlp(hidden=256), torch.randn(cases.TOKENS, 128)
+    with torch.no_grad():
+        function = fp8(model)
+        want = function(x)
+        for node in graphs.forward[0].graph.find_nodes(op="call_function", target=ops.guard):
+            scale = node.args[0]
+            with scale.graph.inserting_before(scale):
+                scale.update_arg(0, scale.graph.call_function(torch.ops.aten.mul.Tensor, (scale.args[0], 1 + 2**-22)))
+        assert graphs.count(ops.guard) == 1 and torch.equal(function(x), want)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(("build", "widths"), [(programs.gelu_block, [1024]), (programs.swiglu_block, [4096, 14336])])
-def test_blocks_of_real_width_give_one_set_of_bits_on_a_gpu(build, widths):
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        ("gpt2", {"n_embd": 1024, "n_head": 16}),
+        (
+            "llama",
+            {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8},
+        ),
+    ],
+)
+def test_blocks_of_real_width_give_one_set_of_bits_on_a_gpu(kind, sizes):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.AutoConfig.for_model(kind, num_hidden_layers=2, vocab_size=256, use_cache=False, **sizes)
     with torch.device("cuda"):
-        model, (x,) = programs.in_bfloat16(build, *widths, (2, 2048))
-        assert_one_set_of_bits(model, x)
+        model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16).eval()
+        x = 0.05 * torch.randn(4, 1024, config.hidden_size, dtype=torch.bfloat16)
+    for vector in (each for each in model.parameters() if each.dim() == 1):
+        vector.data += 0.1 * torch.randn_like(vector)
+
+    def by_block(model):
+        for block in model.h if kind == "gpt2" else model.layers:
+            block.compile(backend="fp8", options=OPTIONS)
+        return lambda x: model(inputs_embeds=x).last_hidden_state
+
+    plain = model(inputs_embeds=x).last_hidden_state
+    outputs = in_each_mode(model, by_block, x)
+    assert cases.matmuls() and all(row["fp8"] for row in cases.matmuls())
+    assert [name for name, output in outputs.items() if not torch.equal(output, outputs["training"])] == []
+    assert error(outputs["training"], plain) > 0.01
 
 
 @pytest.mark.slow
