@@ -27,6 +27,44 @@ def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterat
             yield from given if isinstance(given, list | tuple) else [given]
 
 
+def _refuse_writes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if any(isinstance(each, GatheredWeight | _Part) for each in _written(func, args, kwargs)):
+        raise RuntimeError(
+            f"{func} would change a weight that was gathered in FP8. Change it between steps, while it is "
+            "sharded, or name its layer in the `skip` of enable_fp8_all_gather."
+        )
+
+
+class _Part(Tensor):
+    """Any other view of a gathered weight. It is one of an expanded copy, so a write to it would be lost."""
+
+    plain: Tensor
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, plain: Tensor) -> _Part:
+        layout = plain.shape, plain.stride(), plain.storage_offset()
+        part = Tensor._make_wrapper_subclass(cls, *layout, dtype=plain.dtype, device=plain.device)
+        part.plain = plain
+        return part
+
+    def tolist(self) -> Any:
+        return self.plain.tolist()
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["plain"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], *_: Any) -> _Part:
+        return _Part(inner["plain"])
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        _refuse_writes(func, args, kwargs or {})
+        args, kwargs = unwrapping(cls, lambda each: each.plain, (args, kwargs or {}))
+        result = func(*args, **kwargs)
+        return unwrapping(Tensor, cls, result) if func.is_view else result
+
+
 class GatheredWeight(Tensor):
     """Its gradient is a plain tensor. `transposed` swaps its last two dims, but never those of `values`."""
 
@@ -81,10 +119,8 @@ class GatheredWeight(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if isinstance(args[0], cls) and (view := args[0]._view(func, args[1:])) is not None:
             return view
-        if any(isinstance(each, cls) for each in _written(func, args, kwargs or {})):
-            raise RuntimeError(
-                f"{func} would change a weight that was gathered in FP8. Change it between steps, while it is "
-                "sharded, or name its layer in the `skip` of enable_fp8_all_gather."
-            )
+        _refuse_writes(func, args, kwargs or {})
+        is_part = func.is_view and not args[0]._is_traced
         args, kwargs = unwrapping(cls, cls._expanded, (args, kwargs or {}))
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        return unwrapping(Tensor, _Part, result) if is_part else result
