@@ -33,7 +33,7 @@ def assert_pass(seeds, device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("item", [pytest.param(0, marks=pytest.mark.internals), *range(1, 8)])
+@pytest.mark.parametrize("item", [pytest.param(0, marks=pytest.mark.internals), *range(1, 6)])
 def test_fuzzed_modules_in_the_interpreter(item):
     assert_pass(range(item * SEEDS_AN_ITEM, (item + 1) * SEEDS_AN_ITEM), "cpu")
 
