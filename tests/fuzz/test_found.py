@@ -27,6 +27,7 @@ FOUND = {
     "one scale for a whole batch": case("x0.tanh() @ x1", [6, 5, 32], [6, 32, 32], options=PROVEN),
     "a number to a tensor's power": case("self.fc0(2 ** x0.tanh())", [9, 32]),
     "a batch norm": BATCH_NORM,
+    "two casts of few wide rows": case("x0 @ x1.T * 0.01", [3, 8208], [16, 8208], training=False),
     "a bound that backward takes from changed state": Case(
         {"fc0": "self.fc0 = nn.Linear(32, 32)", "state0": "self.state0 = nn.Buffer(torch.randn(30, 32))"},
         {"x0": "torch.randn(30, 32).requires_grad_()"},

@@ -81,6 +81,11 @@ def _share(program: Program, held: int, multiprocessors: int) -> _Share:
     return _Share(per_thread=64 if held >= 8192 else 48, elements=1536)
 
 
+def may_stay(program: Program, card: Card) -> bool:
+    """Whether its programs loop over rows, once there are enough of those."""
+    return bool(_share(program, math.prod(chunks(program.width)), card.multiprocessors).resident)
+
+
 def configs_for(program: Program, card: Card, tune: bool) -> list[LaunchConfig]:
     """The rule's choice, and with `tune` others worth timing."""
     count, block = chunks(program.width)

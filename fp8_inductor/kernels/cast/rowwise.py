@@ -9,19 +9,9 @@ import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
-from fp8_inductor.kernels.cast.row_configs import WIDEST_BLOCK, Card, chunks, configs_for
+from fp8_inductor.kernels.cast.row_configs import WIDEST_BLOCK, Card, chunks, configs_for, may_stay
 from fp8_inductor.kernels.codegen import column_sums
-from fp8_inductor.kernels.codegen.program import (
-    Extent,
-    LaunchConfig,
-    Launcher,
-    Output,
-    Program,
-    Value,
-    ceil_div,
-    is_static,
-    walk,
-)
+from fp8_inductor.kernels.codegen.program import Extent, Launcher, Output, Program, Value, ceil_div, is_static, walk
 from fp8_inductor.kernels.codegen.signature import indent
 from fp8_inductor.kernels.codegen.writer import Writer, column_mask
 
@@ -119,21 +109,17 @@ class _WideRowWriter(_RowWriter):
         self._over_columns(lambda: [self.store(*pair) for pair in outputs])
 
 
-def _is_persistent(program: Program, config: LaunchConfig) -> bool:
-    return bool(config.grid[0] != ceil_div(program.rows, config.constants["ROWS"]))
-
-
 def kind(program: Program, card: Card) -> Hashable | None:
     """Equal for programs that can share a launch under the rule's config. None for one that cannot."""
     (config,) = configs_for(program, card, tune=False)
-    if program.needs_whole_grid or _is_persistent(program, config):
+    if program.needs_whole_grid or may_stay(program, card):
         return None
     return chunks(program.width), config.constants["ROWS"], config.warps
 
 
 def run(program: Program, inputs: Sequence[Any], launcher: Launcher, first: Extent = 0) -> list[Any]:
     configs = configs_for(program, launcher, launcher.tune)
-    persistent = _is_persistent(program, configs[0])
+    persistent = configs[0].grid[0] != ceil_div(program.rows, configs[0].constants["ROWS"])
     writing = _WideRowWriter if program.width > WIDEST_BLOCK else _RowWriter
     writer = writing(program, inputs, launcher, first, persistent)
     writer.start()
