@@ -21,10 +21,10 @@ REPEATS = ("gelu_block", "gelu_block_rowwise", "gelu_block_proven", "gelu_block_
 REPEATS += ("swiglu_block", "chunked_rows", "siblings", "siblings_tensorwise")
 NAMES = [name for name in PROGRAMS if name not in REPEATS]
 
-QUICK = {"squashed", "template_dynamic", "library"}
+QUICK = {"template_dynamic", "library"}
 # One program for each way into Inductor's lowering, and the kernels that come nearest to filling shared memory.
-INTERNALS = QUICK | {"siblings_dynamic", "few_tokens_stored", "experts", "library_batch_dynamic", "inductor_kernels"}
-INTERNALS |= {"library_float16", "portable_float16", "portable_batch", "swiglu_14336-bfloat16", "templates"}
+INTERNALS = QUICK | {"sigmoid_linear_bfloat16", "few_tokens_stored", "library_batch_dynamic", "portable_float16"}
+INTERNALS |= {"swiglu_14336-bfloat16", "templates"}
 
 
 def programs(names):
@@ -59,7 +59,8 @@ def test_every_kernel_builds_and_fits_the_card(built, name):
     assert all(kernels(built(name), prefix) for prefix in PROGRAMS[name].kernels)
     assert max(kernel["shared"] for kernel in built(name)["kernels"]) <= SHARED_MEMORY[90]
     # No op is left to run as its reference.
-    assert set(built(name)["calls"]) <= {"extern_kernels._scaled_mm", "each_scaled_mm", "block_scaled_mm"}
+    adapters = {"extern_kernels.mm", "extern_kernels.addmm"} if name == "adapted" else set()  # which stay out of FP8
+    assert set(built(name)["calls"]) <= {"extern_kernels._scaled_mm", "each_scaled_mm", "block_scaled_mm", *adapters}
 
 
 @pytest.mark.parametrize("name", programs(["template", "template_dynamic", "experts"]))
@@ -93,6 +94,13 @@ def test_two_programs_of_a_gated_epilogue_share_a_multiprocessor(built):
     assert plain and all(2 * kernel["shared"] <= SHARED_MEMORY[90] for kernel in plain)
 
 
+@pytest.mark.internals
+def test_each_launch_keeps_its_own_constants(built):
+    code = "".join(built("shared_source")["codes"])
+    assert len(set(re.findall(r"(fp8_stream\w*)\.run\(", code))) == 2
+    assert set(re.findall(r"'A_STEP': (\d)", code)) == {"0", "1"}
+
+
 def library_calls(program):
     """The tensors that each call passes, with a matrix's or a vector's shape where the code spells it."""
     lines = re.findall(r"extern_kernels\._scaled_mm\((.*?), out_dtype", "".join(program["codes"]))
@@ -111,7 +119,7 @@ def test_fp32_never_gives_the_library_row_scales(built, name):
     assert len(calls) == 3 and all(call[2:] == ["", ""] for call in calls)
 
 
-@pytest.mark.internals
+@pytest.mark.internals_sample
 @pytest.mark.parametrize(("name", "offered"), [("tuned_float16", True), ("tuned_float32", False)])
 def test_the_autotuner_is_offered_the_library_only_where_one_call_is_right(built, name, offered):
     assert ["ExternKernelCaller" in choices for choices in built(name)["timed"]] == [offered] * 2

@@ -1,41 +1,44 @@
 """The generated kernels against the references, tightly: in Triton's interpreter here, and for real on a GPU."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fp8_inductor.kernels.cast import rowwise
+from fp8_inductor.kernels.cast import row_configs, rowwise
 from fp8_inductor.kernels.codegen.functions import name_of
 from fp8_inductor.kernels.codegen.program import Output, Program, Source, Value, apply
 from fp8_inductor.kernels.launch.eager import EagerLauncher
 from fp8_inductor.kernels.matmul.table import Picker
+from fp8_inductor.passes.lower import regions
 from tests.support.forwards import programs_of
 from tests.support.interpreter import InterpreterLauncher
 from tests.support.lockstep import TOLERANCE, through_kernels
-from tests.support.programs import PROGRAMS, Case
+from tests.support.programs import PROGRAMS, Case, wide_norm
 from tests.support.running import through_reference
 from tests.support.tiers import sampled
 from tests.support.yardstick import error, step
 
-# Between them, these reach each kind of kernel.
-SAMPLE = [
-    "squashed",
-    "swiglu_block",
-    "adaptive_norm_dynamic",
-    "masked_softmax",
-    "template_dynamic",
-    "few_tokens_stored",
-]
+INTERNALS = ["squashed", "template_dynamic", "few_tokens_stored"]
+QUICK = [*INTERNALS, "swiglu_block", "masked_softmax"]  # Between them, these reach each kind of kernel.
+# Each ends in the same ragged block as at its full width. Past 8192, a matmul on few tokens takes its widest tile.
+WIDE = {"wide_norm": 8432, "padded_wide": 4329}
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("name", sampled(PROGRAMS, quick=SAMPLE, internals=SAMPLE))
-def test_each_kernel_matches_its_reference(name, where):
+@pytest.mark.parametrize("name", sampled(PROGRAMS, QUICK, INTERNALS))
+def test_each_kernel_matches_its_reference(name, where, monkeypatch):
     case = PROGRAMS[name]
+    if where == "cpu" and name in WIDE:
+        # The interpreter is slow on long rows, so the limits come down with the width. The kernels are the same.
+        for module in (rowwise, row_configs):
+            monkeypatch.setattr(module, "WIDEST_BLOCK", 4096)
+        monkeypatch.setattr(regions, "WIDEST_WITH_SUMS", 2048)
+        case = replace(case, build=lambda: wide_norm(WIDE[name]))
     with torch.device(where):
         model, inputs = case.build()
     with through_kernels(where, Picker(case.options.get("fp8.gemm_backend", "auto"))) as graphs:
@@ -43,8 +46,10 @@ def test_each_kernel_matches_its_reference(name, where):
     assert [pair for pair in graphs.errors if not pair[0] < TOLERANCE] == []
     assert graphs.errors and set(case.kernels) <= set(map(name_of, graphs.sources))
     assert not name.startswith("template") or "fp8_template" in map(name_of, graphs.sources)
+    assert name not in WIDE or any(re.search(r"def fp8_rows.*for start in range", s, re.S) for s in graphs.sources)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_inductor_runs_the_kernels_as_accurately_as_the_references(name):
@@ -61,7 +66,6 @@ def test_inductor_runs_the_kernels_as_accurately_as_the_references(name):
     assert sum(ours) <= 1.15 * sum(theirs) and max(ours) <= 1.15 * max(theirs)
 
 
-@pytest.mark.internals
 def test_the_references_spelt_out_for_inductor_match():
     model, inputs = PROGRAMS["gelu_block"].build()
     with through_reference():
@@ -91,6 +95,7 @@ def test_a_norm_and_its_backward_are_one_kernel_each():
     assert max(source.count("tl.store") for source in graphs.sources if "fp8_rows" in source) == 6
 
 
+@pytest.mark.slow
 def test_linears_that_share_few_tokens_share_a_launch():
     case = PROGRAMS["few_tokens"]
     with through_kernels(picker=Picker("triton")) as graphs, torch.no_grad():
@@ -110,6 +115,7 @@ def test_no_kernel_stores_the_same_bytes_in_both_layouts():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_gelus_erf_is_accurate_into_its_tail(where):
     ends = [0.0, 9.0, 15.0, 1e30, float("inf")]

@@ -1,10 +1,5 @@
 """Launches with one source and other constants, and other faults that only Inductor's own code shows."""
 
-import re
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from torch import nn
@@ -24,15 +19,6 @@ BEHIND_A_VIEW = f"self.fc1((lambda h: h - 0.1 * h.amax(-1, True))({VIEWED}).tanh
 MAXIMUM = Case(PARTS, INPUTS, {"v0": BEHIND_A_VIEW}, outputs=("v0",), dtype="bfloat16")
 
 
-@pytest.mark.slow
-@pytest.mark.internals
-def test_each_launch_keeps_its_own_constants():
-    command = [sys.executable, "-m", "tests.kernels.test_shared_sources"]
-    code = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True).stdout
-    assert len(set(re.findall(r"(fp8_stream\w*)\.run\(", code))) == 2
-    assert set(re.findall(r"'A_STEP': (\d)", code)) == {"0", "1"}
-
-
 def test_backward_keeps_the_very_values_that_a_maximum_was_taken_of(graphs):
     def forward(m, x):
         y = m.fc(x)
@@ -49,13 +35,3 @@ def test_backward_keeps_the_very_values_that_a_maximum_was_taken_of(graphs):
 def test_the_numbers_are_right(case):
     verdict = check(case.source, "cuda", reraise=True)
     assert verdict.status == "passed", verdict
-
-
-if __name__ == "__main__":
-    from tests.support import codegen
-
-    codegen.pretend_hopper()
-    model = Lambda(lambda m, x: m.fc1(m.fc0(x).tanh()), fc0=nn.Linear(32, 32), fc1=nn.Linear(32, 32))
-    compiled = torch.compile(model, backend="fp8", options={**OPTIONS, "fp8.target": "h200"})
-    with torch.no_grad():
-        print(*codegen.generated_code(lambda: compiled(torch.randn(30, 32))))

@@ -11,9 +11,11 @@ from unittest import mock
 
 import torch
 from torch._functorch import config as functorch_config
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor import compile_fx as inductor
 from torch._inductor import config as inductor_config
 from torch._subclasses import FakeTensorMode
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils._pytree import tree_map_only
 
 from fp8_inductor.inspect.diff.snapshot import CODE
@@ -60,10 +62,20 @@ class _Plan:
     def add(self, inputs, traced, stages):
         """`stages` takes a graph through Inductor's joint passes, to its forward graph and its backward one, if any."""
         pipeline = Pipeline(self.options, inputs)
-        module = torch.fx.GraphModule(traced, copy.deepcopy(traced.graph))
+        module = _LazyGraphModule(traced, copy.deepcopy(traced.graph))  # It never runs, so it needs no Python code.
         module.meta.update(traced.meta)
         hooks = pipeline.hooks("", self.inductor)
-        with inductor_config.patch(hooks), autograd_settings(observed=True):
+
+        def partition_if_converted(joint, *args, **kwargs):
+            """With no FP8 in it, a graph goes to the fuse pass whole."""
+            converted = any(row.fp8 for row in pipeline.record.matmuls)
+            return min_cut_rematerialization_partition(joint, *args, **kwargs) if converted else [joint]
+
+        with (
+            inductor_config.patch(hooks),
+            autograd_settings(observed=True),
+            mock.patch.object(inductor, "min_cut_rematerialization_partition", partition_if_converted),
+        ):
             for phase, part in zip(self.launches, stages(module), strict=False):
                 fuse_and_watch(_Unwatched(), self.options, part, (), is_backward=phase == "backward")
                 part.graph.lint()

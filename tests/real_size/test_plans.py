@@ -15,7 +15,8 @@ pytestmark = pytest.mark.slow
 pytest.importorskip("transformers")
 pytest.importorskip("diffusers")
 
-SAMPLE = {("llama3_8b", "train_16384"), ("llama3_8b", "stored_16"), ("mixtral_8x7b", "train_16384")}
+QUICK = {("llama3_8b", "stored_16"), ("mixtral_8x7b", "train_16384")}
+INTERNALS = {("mixtral_8x7b", "train_16384")}
 LETTERS = {"forward": "F", "dgrad": "D", "wgrad": "W"}
 MATMUL_KERNELS = {"scaled_mm", "grouped_scaled_mm", "fp8_mm", "fp8_mm_sum", "fp8_stream"}
 
@@ -56,7 +57,7 @@ def converted(plan):
 
 def case(layer, run, setting):
     """The settings share a trace, so they go to one process."""
-    tiers = [pytest.mark.quick, pytest.mark.internals] * ((layer, run) in SAMPLE)
+    tiers = [pytest.mark.quick] * ((layer, run) in QUICK) + [pytest.mark.internals] * ((layer, run) in INTERNALS)
     return pytest.param(layer, run, setting, marks=[pytest.mark.xdist_group(f"{layer}-{run}"), *tiers])
 
 

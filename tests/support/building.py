@@ -1,6 +1,7 @@
 """Compiles Triton kernels for a card that need not be there."""
 
 import contextlib
+import math
 import re
 from unittest import mock
 
@@ -11,6 +12,7 @@ from triton.backends.nvidia.compiler import CUDABackend
 
 # The most shared memory that one program can have, by compute capability, from the CUDA programming guide.
 SHARED_MEMORY = {89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
+AS_INDUCTOR = {"sanitize_overflow": False}  # Triton would write checks for overflow, and then drop them.
 
 
 class _Stop(Exception):
@@ -21,8 +23,29 @@ def _stop(held, *_):
     raise _Stop(held)
 
 
+def without_sizes(source):
+    """Triton's blocks are powers of 2. Any other large number is a size, and only its alignment shapes the code."""
+
+    def alignment(found):
+        size = int(found[0])
+        return f"<{math.gcd(size, 16)}>" if size > 16 and size & (size - 1) else found[0]
+
+    return re.sub(r"(?<![\w.])\d+(?![\w.])", alignment, re.sub(r"def \w+", "def", source, count=1))
+
+
+_known = {}
+
+
 def needs(program, capability, options):
-    """A kernel's shared memory, global scratch and operations. This stops short of LLVM and ptxas, the slow steps."""
+    """A kernel's shared memory, global scratch and operations. Kernels that differ only in sizes are built once."""
+    key = without_sizes(program.fn.src), str((program.signature, program.constants, program.attrs, options)), capability
+    if key not in _known:
+        _known[key] = _needs(program, capability, options)
+    return _known[key]
+
+
+def _needs(program, capability, options):
+    """This stops short of LLVM and ptxas, the slow steps."""
     make_llir, found = CUDABackend.make_llir, {}
 
     def allocate(backend, module, *args):

@@ -41,7 +41,7 @@ from fp8_inductor.kernels.launch import gluon
 from fp8_inductor.kernels.matmul import lowering, probe
 from fp8_inductor.passes.lower import fuse, portable
 from tests.support import real_widths
-from tests.support.building import SHARED_MEMORY, needs, needs_of_built
+from tests.support.building import AS_INDUCTOR, SHARED_MEMORY, needs, needs_of_built
 from tests.support.programs import PROGRAMS, Case, Lambda, linear, swiglu_block, tokens
 from tests.support.running import Run, graphs_run_by
 
@@ -53,12 +53,32 @@ def one_linear(dtype):
     return linear(48, 80, False).to(dtype), [tokens(150, 48).detach().to(dtype).requires_grad_()]
 
 
+def gelu_mlp():
+    parts = {"norm": torch.nn.LayerNorm(80), "up": linear(80, 160), "down": linear(160, 80)}
+    gelu = torch.nn.GELU("tanh")
+    return Lambda(lambda m, x: x + m.down(gelu(m.up(m.norm(x)))), **parts), [tokens(2, 75, 80)]
+
+
 def twelve_matrices():
     return Lambda(lambda m, x: torch.bmm(x, m.w), w=torch.randn(12, 48, 32)), [tokens(12, 21, 48)]
 
 
+def two_kinds_of_scale():
+    """Two matmuls of one shape. The first has a scale for each row, and the second, under a bound, has one for all."""
+    model = Lambda(lambda m, x: m.fc1(m.fc0(x).tanh()), fc0=linear(32, 32), fc1=linear(32, 32))
+    return model, [torch.randn(30, 32)]
+
+
+class _Inference(Case):
+    @torch.no_grad()
+    def run(self, model, inputs):
+        torch.compiler.reset()
+        torch.compile(model, backend="fp8", options={"fp8.strict": True, "fp8.force": True, **self.options})(*inputs)
+
+
 _LIBRARY, _TUNED = {"fp8.gemm_backend": "library"}, {"max_autotune": True}
 _PORTABLE = {**_LIBRARY, "fp8.kernels": "inductor"}
+_BOUNDED = {"fp8.bounds": {"fc1": {"input": 1.0}}}
 _HALF, _FLOAT = (Case(lambda dtype=dtype: one_linear(dtype)) for dtype in (torch.float16, torch.float32))
 CASES = PROGRAMS | {
     "library_float16": replace(_HALF, options=_LIBRARY),
@@ -73,6 +93,9 @@ CASES = PROGRAMS | {
     "deterministic": replace(_HALF, options={**_TUNED, "deterministic": True, "fp8.swizzle": [2, 8]}),
     "cpp_wrapper": Case(swiglu_block, options={"fp8.scaling": "proven", "cpp_wrapper": True}),
     "cpp_wrapper_template": replace(_HALF, options={"fp8.gemm_backend": "triton", "cpp_wrapper": True}),
+    "shared_source": _Inference(two_kinds_of_scale, options={**_BOUNDED, "fp8.target": "h200"}),
+    # Its epilogues are in this half. `padded_dynamic` has the other half's kernels.
+    "gelu_block_dynamic": replace(PROGRAMS["gelu_block_dynamic"], build=gelu_mlp),
 }
 
 
@@ -147,7 +170,7 @@ def build(name, tuner):
     """What one kernel needs. It goes all the way through ptxas if its kind, or one of its operations, is new."""
     meta, config = tuner.triton_meta, tuner.configs[0]
     program = ASTSource(tuner.fn, meta["signature"], {**meta["constants"], **config.kwargs}, meta["configs"][0])
-    options = {"num_warps": config.num_warps, "num_stages": config.num_stages}
+    options = {"num_warps": config.num_warps, "num_stages": config.num_stages, **AS_INDUCTOR}
     kind = re.match(r"triton_\w{3}|[a-z8_]*[a-z]", name)[0]
     if not kind.startswith(("fp8_", "triton_tem")) and "fp8" not in str(meta["signature"]):
         return {"name": name, "shared": 0, "scratch": 0}  # Inductor's own, with nothing of ours in it
@@ -219,6 +242,7 @@ def describe(name):
 
 
 def main(names):
+    triton.knobs.compilation.disable_line_info = True
     pretend_hopper()
     assert probe.specializes(torch.device("cpu")) and probe.specializes(CUDA)
     for name in names:

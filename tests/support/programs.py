@@ -44,6 +44,20 @@ def gelu_block(width=80, shape=(2, 75)):
     return Lambda(forward, **parts), [tokens(*shape, width)]
 
 
+def wide_activations(width):
+    """The rows of a GELU block of that width, between narrow linears: large weights are slow to interpret."""
+
+    def forward(m, x):
+        q, k, v = m.qkv(x).chunk(3, -1)
+        x = x + m.out(q * k.sigmoid() + v)
+        stream = m.widen(x + m.down(F.gelu(m.up(x), approximate="tanh")))
+        return stream + m.square(m.norm(stream))
+
+    parts = {"qkv": linear(16, 3 * width), "out": linear(width, 16), "widen": linear(16, width)}
+    parts |= {"up": linear(16, 2 * width), "down": linear(2 * width, 16)}
+    return Lambda(forward, **parts, norm=nn.LayerNorm(width), square=linear(width, width)), [tokens(2, 9, 16)]
+
+
 def swiglu_block(width=64, hidden=176, shape=(3, 50)):
     def forward(m, x):
         h = m.norm(x)
@@ -188,8 +202,8 @@ PROGRAMS = {
         attention_block, ("fp8_mm_sum",), {"fp8.scaling": "tensorwise", "fp8.grad_dtype": "e5m2"}
     ),
     "swiglu_block_proven": Case(swiglu_block, ("fp8_mm",), {"fp8.scaling": "proven"}),
-    "chunked_rows": Case(lambda: gelu_block(384, (2, 9)), options={"fp8.scaling": "rowwise"}),
-    "ragged_chunks": Case(lambda: gelu_block(336, (2, 9)), options={"fp8.scaling": "rowwise"}),
+    "chunked_rows": Case(lambda: wide_activations(384), options={"fp8.scaling": "rowwise"}),
+    "ragged_chunks": Case(lambda: wide_activations(336), options={"fp8.scaling": "rowwise"}),
     "swiglu_block_exact": Case(swiglu_block, options={"fp8.scaling": "rowwise", "fp8.pow2_scales": False}),
     "gelu_block_bfloat16": Case(lambda: in_bfloat16(gelu_block), _FUSED, _AS_EAGER_ROUNDS),
     "sigmoid_linear_bfloat16": Case(lambda: in_bfloat16(sigmoid_linear), ("fp8_mm",), _AS_EAGER_ROUNDS),

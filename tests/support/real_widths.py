@@ -22,7 +22,7 @@ from fp8_inductor.kernels.matmul import template
 from fp8_inductor.kernels.matmul.table import Picker
 from fp8_inductor.kernels.ops import ScaledMatmul
 from fp8_inductor.passes.lower.fuse import fuse
-from tests.support.building import needs
+from tests.support.building import AS_INDUCTOR, needs
 from tests.support.programs import Case, Lambda, linear, swiglu_block, tokens
 from tests.support.running import Run, graphs_run_by
 
@@ -69,7 +69,7 @@ def _needs(source, pointers, constants, warps, stages, capability):
     )
     hints = {(i,): [["tt.divisibility", 16]] for i, (_, aligned) in enumerate(pointers) if aligned}
     program = ASTSource(kernel, signature, dict(constants), hints)
-    return needs(program, capability, {"num_warps": warps, "num_stages": stages})["shared"]
+    return needs(program, capability, {"num_warps": warps, "num_stages": stages, **AS_INDUCTOR})["shared"]
 
 
 class _Builder(EagerLauncher):

@@ -49,8 +49,11 @@ def planned_matmuls(rows):
 
 
 @contextlib.contextmanager
-def graphs_run_by(prepare):
-    """`prepare(module, graphs)` returns what runs a forward or backward graph."""
+def graphs_run_by(prepare, check_aliasing=False):
+    """`prepare(module, graphs)` returns what runs a forward or backward graph.
+
+    With `check_aliasing`, torch watches each op of a graph's first run. That slows Triton's interpreter a good deal.
+    """
     graphs = Graphs()
 
     def inner_compile(module, example_inputs, is_backward=False, **_):
@@ -70,10 +73,10 @@ def graphs_run_by(prepare):
 
     with (
         mock.patch.multiple(fallback, compile_fx_inner=inner_compile, compile_plainly=compile_plainly),
-        functorch_config.patch(enable_autograd_cache=False),
+        functorch_config.patch(enable_autograd_cache=False, check_custom_op_aliasing=check_aliasing),
     ):
         yield graphs
 
 
 def through_reference():
-    return graphs_run_by(lambda module, graphs: Run(module, graphs.ran).run)
+    return graphs_run_by(lambda module, graphs: Run(module, graphs.ran).run, check_aliasing=True)
