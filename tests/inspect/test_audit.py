@@ -59,6 +59,7 @@ def test_rows_are_tokens_however_the_operand_is_stored():
         assert (row(data["operands"], operand="input")["snr_worst_db"] < 1) == lost
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("operand", ["input", "weight", "grad_output"])
 def test_a_bound_that_clips_comes_first_and_the_options_cure_it(operand):
     options = {"fp8.bounds": {"layers.1.down": {operand: 0.01}}, "fp8.skip": ["layers.0.up"]}
@@ -177,7 +178,7 @@ def test_a_sabotaged_layer_of_gpt2_is_named_first(cli):
     assert data["offenders"] == [layer] and data["operands"][0]["module"] == data["matmuls"][0]["module"] == layer
     assert len(data["matmuls"]) == 48
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    model, layer = transformers.AutoModelForCausalLM.from_pretrained(name, n_layer=3), "transformer.h.1.mlp.c_fc"
     model.get_submodule(layer).weight.data[5, 9] = float("nan")
     inputs = transformers.AutoTokenizer.from_pretrained(name)("The tide came in early that year.", return_tensors="pt")
     result = fp8_inductor.audit(model, kwargs=inputs)

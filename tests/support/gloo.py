@@ -5,7 +5,6 @@ Each check takes the mesh and a folder that all share. The ranks are forked, so 
 
 import collections
 import datetime
-import gc
 import importlib
 import json
 import os
@@ -70,7 +69,6 @@ def _run_rank(rank, ranks, checks, folder):
 
 
 def main(folder, *names):
-    gc.set_threshold(100_000, 20, 20)
     checks = collections.defaultdict(list)
     for ranks, module, function in (name.split(":") for name in names):
         checks[int(ranks)].append(getattr(importlib.import_module(module), function))

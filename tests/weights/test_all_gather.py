@@ -21,7 +21,6 @@ from tests.support import programs
 from tests.support.gathering import as_gathered
 from tests.support.interpreter import InterpreterLauncher
 from tests.support.lockstep import through_kernels
-from tests.support.tiers import long
 from tests.support.yardstick import error, step
 from tests.workflows import gathered_ranks
 from tests.workflows.common import Stack, compiled, flat, forced, language_model, rows
@@ -129,13 +128,13 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_gathered_weight_cannot_be_changed(change):
     with torch.no_grad(), pytest.raises(RuntimeError, match="would change a weight that was gathered"):
         CHANGES[change](as_gathered(nn.Linear(16, 16)).weight)
 
 
-@long
 def test_one_rank_matches_plain_fsdp2(mesh, graphs):
     with forced():
         gathered_ranks.matches_plain_fsdp2(mesh, None)

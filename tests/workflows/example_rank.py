@@ -1,6 +1,5 @@
 """A rank of examples/train_fsdp.py, whose graphs run through the references: Inductor's C++ would take minutes."""
 
-import gc
 import runpy
 import sys
 from pathlib import Path
@@ -9,7 +8,6 @@ from tests.support.running import through_reference
 from tests.workflows.common import rows
 
 if __name__ == "__main__":
-    gc.set_threshold(100_000, 20, 20)
     sys.path.insert(0, str(examples := Path(__file__).parents[2] / "examples"))
     with through_reference() as graphs:
         runpy.run_path(str(examples / "train_fsdp.py"), run_name="__main__")

@@ -6,7 +6,6 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from tests.support.gloo import assert_checks_pass, run_python
-from tests.support.tiers import long
 from tests.workflows import gathered_ranks as gathered
 from tests.workflows import ranks
 from tests.workflows import sequence_ranks as sequence
@@ -15,26 +14,22 @@ from tests.workflows.common import forced
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.longest
 @pytest.mark.internals
 def test_two_gloo_ranks_are_close_to_one_process(tmp_path):
     assert_checks_pass({2: ranks.CHECKS}, tmp_path)
 
 
-def test_fp8_all_gathers_on_two_ranks_and_on_three_with_uneven_shards(tmp_path):
-    two = [gathered.trains_and_resumes, gathered.stacked_experts, sequence.tokens_and_gradients_are_gathered_in_fp8]
-    two += [sequence.ranks_that_convert_differently_gather_as_before]
-    assert_checks_pass({2: two, 3: [gathered.trains_and_resumes]}, tmp_path)
-
-
-@long
-def test_fp8_all_gathers_on_four_ranks_and_in_rarer_setups(tmp_path):
-    two = [gathered.trains_and_resumes, gathered.weights_that_are_gathered_as_before, sequence.a_gather_written_by_hand]
+def test_fp8_all_gathers_on_two_ranks_on_three_with_uneven_shards_and_on_four(tmp_path):
+    """One test, since the runs on three and four ranks resume what two ranks saved."""
+    three = [gathered.trains_and_resumes, gathered.stacked_experts]
+    two = [*three, gathered.weights_that_are_gathered_as_before, sequence.tokens_and_gradients_are_gathered_in_fp8]
+    two += [sequence.ranks_that_convert_differently_gather_as_before, sequence.a_gather_written_by_hand]
     two += [sequence.a_bias_keeps_its_gradient_in_bf16_under_a_checkpoint]
     four = [gathered.trains_and_resumes, gathered.with_tensor_parallelism, gathered.other_ways_to_shard]
-    assert_checks_pass({2: two, 3: [gathered.stacked_experts], 4: four}, tmp_path)
+    assert_checks_pass({2: two, 3: three, 4: four}, tmp_path)
 
 
-@long
 def test_the_example_trains_under_torchrun():
     pytest.importorskip("transformers")
     launch = ["--nproc-per-node", 2, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]

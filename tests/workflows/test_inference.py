@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import fp8_inductor
-from tests.support.tiers import long
 from tests.support.yardstick import Yardstick, error
 from tests.workflows.common import (
     LLAMA_LINEARS,
@@ -71,7 +70,6 @@ def test_generate_with_a_growing_cache(counter, graphs):
     assert fp8_inductor.report().to_dict()["graphs"] <= 3  # the cache is empty, then strided, then contiguous
 
 
-@long
 def test_llama_4_generates_in_fp8_with_a_growing_cache(graphs):
     model = language_model("llama4_text", num_local_experts=2, intermediate_size_mlp=128).eval()
     output = run_recipe("generate with a growing cache", model=model, prompts=prompts())["output"]

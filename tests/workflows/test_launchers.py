@@ -4,7 +4,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support.tiers import long
 from tests.workflows.common import LLAMA_LINEARS, Block, converted, counting, language_model, rows, run_recipe
 
 pytestmark = pytest.mark.slow
@@ -32,7 +31,6 @@ def test_lightning_trains(graphs, tmp_path):
     assert graphs.fp8_matmuls == len(batches) * 3 * len(LLAMA_LINEARS) and losses[-1] < losses[0] / 2
 
 
-@long
 @pytest.mark.pretrained
 def test_sentence_transformers_encodes_and_trains(graphs):
     library = pytest.importorskip("sentence_transformers")

@@ -89,7 +89,8 @@ def test_accelerate_refuses_the_name_as_the_docs_say(accelerate):
 def test_accelerate_trains(graphs, accelerate, monkeypatch):
     monkeypatch.setenv("ACCELERATE_USE_CPU", "true")
     model, plain, held_out = language_model(), language_model(), collate(DATA[:8])
-    batches = torch.utils.data.DataLoader(DATA[8:] * 2, batch_size=4, collate_fn=collate)
+    # Padded to one length. A graph for any length is slow to trace, and the Trainer's test has one.
+    batches = torch.utils.data.DataLoader(torch.utils.data.StackDataset(**collate(DATA[8:] * 2)), batch_size=4)
     run_recipe("accelerate", model=model, optimizer=torch.optim.AdamW(model.parameters(), 1e-2), batches=batches)
     assert converted("forward") == converted("wgrad") == LLAMA_LINEARS
     assert graphs.fp8_matmuls == len(batches) * 3 * len(LLAMA_LINEARS)
@@ -165,7 +166,7 @@ def test_adapters_swap_and_merge(graphs, recipe):
         assert error(assert_close_to_eager(logits), adapted) < 0.1
 
 
-@pytest.mark.internals
+@pytest.mark.internals_sample
 @pytest.mark.parametrize(
     ("setting", "again"),
     [
