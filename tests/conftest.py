@@ -8,26 +8,28 @@ from torch._inductor.cpu_vec_isa import VecISA
 import fp8_inductor  # noqa: F401  (registers the backend in a plain checkout)
 from fp8_inductor.kernels.cards import targets
 from tests.support.running import through_reference
+from tests.support.tiers import mark_samples
 
 HAS_FP8_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 9)
 
 
 def pytest_configure():
-    # Tracing makes millions of objects, and by default Python spends much of its time looking for cycles among them.
-    gc.set_threshold(100_000, 20, 20)
     # Inductor builds a probe for each instruction set. To load each, torch 2.11 would import itself in a new process.
     VecISA._avx_py_load = ""
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
-    # The longest tests start first, so that xdist's workers finish together.
-    items.sort(key=lambda item: not item.get_closest_marker("pretrained"))
+    mark_samples(items)
+    # The longest tests start first, so that xdist's workers finish together. xdist puts the large groups before them.
+    items.sort(key=lambda item: [not item.get_closest_marker(mark) for mark in ("longest", "pretrained", "slow")])
     for item in items:
-        if not any(map(item.get_closest_marker, ("slow", "pretrained", "gpu"))):
-            item.add_marker(pytest.mark.quick)
         if item.get_closest_marker("gpu") and not HAS_FP8_GPU:
             item.add_marker(pytest.mark.skip(reason="needs a GPU with FP8 units"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # What the imports made stays, so no collection need look at it again.
 
 
 @pytest.fixture(autouse=True)

@@ -21,8 +21,6 @@ from tests.support.programs import tokens
 from tests.support.running import Run, graphs_run_by
 from tests.support.yardstick import error, step
 
-pytestmark = pytest.mark.internals
-
 ROOT = Path(__file__).parents[1]
 
 
@@ -48,6 +46,8 @@ def breaking_backward(times):
     return graphs_run_by(prepare)
 
 
+@pytest.mark.internals
+@pytest.mark.internals_sample
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(("failures", "warning", "in_fp8"), [(1, "the library's", 6), (2, "plain Inductor", 2)])
 def test_a_failure_in_backward_alone_falls_back(dynamic, failures, warning, in_fp8):
@@ -88,6 +88,7 @@ def test_a_kernel_of_backward_that_does_not_compile(monkeypatch, dynamic, librar
     assert 0.03 < max(map(error, got, step(model, model, x))) < 0.08
 
 
+@pytest.mark.internals
 def test_a_rewrite_that_fails_at_its_last_step_leaves_the_graph_as_it_was(graphs, monkeypatch):
     def add_up_and_fail(matmuls, add_up=joining.add_up):
         add_up(matmuls)
@@ -126,6 +127,7 @@ def in_a_process(module):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+@pytest.mark.internals
 @pytest.mark.slow
 def test_a_torch_that_lacks_any_one_private_name():
     outcomes = in_a_process("tests.support.without_names")

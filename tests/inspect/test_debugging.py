@@ -11,6 +11,7 @@ import fp8_inductor
 from tests.cli import models
 
 
+@pytest.mark.slow
 def train(model, args, **options):
     torch.compile(model, backend="fp8", options={f"fp8.{key}": held for key, held in options.items()})(
         *args
@@ -48,7 +49,6 @@ def test_a_folder_that_cannot_be_written_stops_the_compile(graphs, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.internals
 def test_logging_has_the_diff_though_the_graph_is_cached(monkeypatch):
     model, x, messages = nn.Sequential(nn.Linear(32, 32, bias=False)), torch.randn(16, 32), []
     logger, handler = logging.getLogger("fp8_inductor"), logging.Handler()

@@ -15,6 +15,7 @@ def marked(output):
     return [line for line in output.splitlines() if line.startswith(("+ ", "- "))]
 
 
+@pytest.mark.slow
 @pytest.mark.internals
 def test_hunks_are_folded_and_name_their_rules_and_lines(cli):
     output = cli("diff", ":stack", "--train", "--module", "up", "--module", "down").stdout
@@ -69,7 +70,6 @@ def test_side_by_side_puts_a_node_beside_its_replacement(cli):
     assert re.search(r"- addmm: .* = addmm\(.*│ \+ addmm: .* = scaled_mm\(", cli("diff", ":block", "-y").stdout)
 
 
-@pytest.mark.internals
 def test_code_and_the_fuse_pass(cli):
     words = ("--train", "--target", "h100", "--set", "fp8.force=true", "--code", "--pass", "fuse", "--json")
     data = json.loads(cli("diff", ":wide", *words).stdout)

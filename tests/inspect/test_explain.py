@@ -9,9 +9,8 @@ from torch import nn
 import fp8_inductor
 from tests.cli import models
 
-pytestmark = pytest.mark.internals
 
-
+@pytest.mark.internals_sample
 @pytest.mark.parametrize("train", [False, True])
 @pytest.mark.parametrize("options", [{}, {"fp8.scaling": "proven", "fp8.skip": ["layers.1.up"]}])
 def test_the_plan_is_that_of_a_compile(graphs, train, options):
@@ -57,6 +56,8 @@ def test_the_model_and_its_arguments_are_left_as_they_were():
         assert model.norm.num_batches_tracked == 0 and x.eq(1).all() and torch.equal(state, torch.get_rng_state())
 
 
+@pytest.mark.slow
+@pytest.mark.internals
 def test_explaining_does_not_change_later_compiles(graphs):
     model = models.Block()
     for count in range(16, 26):  # more than the recompile limit, and enough to make sizes dynamic
@@ -83,6 +84,8 @@ def test_functions_marks_and_blocks_that_are_compiled_already():
     assert [row["module"] for row in rows] == [f"layers.{i}.{name}" for i in range(3) for name in ("up", "down")]
 
 
+@pytest.mark.internals
+@pytest.mark.internals
 def test_a_graph_break_gives_both_graphs_and_its_line():
     data = fp8_inductor.explain(*models.broken(), train=True).to_dict()
     assert [(row["graph"], row["module"], len(row["reasons"])) for row in data["linears"]] == [
@@ -107,6 +110,7 @@ def test_a_model_with_nothing_to_convert_says_so(model):
     assert "nothing to convert" in str(fp8_inductor.explain(model, models.tokens()))
 
 
+@pytest.mark.internals
 @pytest.mark.parametrize("cause", [{"dropout_p": 0.1}, {"attn_mask": torch.ones(4, 64, 64, requires_grad=True)}])
 def test_attention_is_fused_as_on_the_target(cause):
     def attend(q):

@@ -15,14 +15,13 @@ from tests.support.programs import PROGRAMS, Case, Lambda, in_bfloat16, swiglu_b
 from tests.support.running import Run, graphs_run_by
 from tests.support.yardstick import error, step
 
-pytestmark = pytest.mark.internals
-
 
 def batch(count, rows, width):
     model = Lambda(lambda m, x: torch.bmm(x, m.w), w=torch.randn(count, width, 32) / 8)
     return model, [tokens(count, rows, width)]
 
 
+@pytest.mark.internals_sample
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_a_batch_of_matrices_with_several_tiles_each(dynamic):
     with through_kernels() as graphs:
@@ -38,6 +37,8 @@ def test_shared_memory_comes_from_the_card():
         assert detect(torch.device("cuda", 0)).shared_memory == 64 << 10
 
 
+@pytest.mark.internals
+@pytest.mark.internals
 @pytest.mark.parametrize("by_torch", [False, True])
 def test_either_switch_for_determinism_stops_the_timing(by_torch):
     assert may_time()

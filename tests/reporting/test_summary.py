@@ -77,7 +77,7 @@ def test_a_graph_counts_as_often_as_it_runs(graphs):
     assert fp8_inductor.report().to_dict()["summary"]["share"] == 0.75
 
 
-@pytest.mark.internals
+@pytest.mark.internals_sample
 @pytest.mark.parametrize("remedy", [None, "no cache", "a higher limit"])
 def test_blocks_with_a_cache_reach_the_recompile_limit_and_each_remedy_works(graphs, remedy):
     transformers = pytest.importorskip("transformers")

@@ -1,10 +1,26 @@
 """Puts some cases of a test in the quick tier, or on every version of torch. See docs/testing.md."""
 
-import os
+import collections
 
 import pytest
 
-long = pytest.mark.skipif(not os.environ.get("FP8_LONG_TESTS"), reason="too long for CI: set FP8_LONG_TESTS=1")
+_STRIDE = 5  # odd, so that a sample takes both sides of a pair of cases
+
+
+def _sample(items):
+    """The first case of each test, and every fifth after it."""
+    cases = collections.defaultdict(list)
+    for item in items:
+        cases[item.parent, item.originalname].append(item)
+    return [item for each in cases.values() for item in each[::_STRIDE]]
+
+
+def mark_samples(items):
+    on_cpu = [item for item in items if not any(map(item.get_closest_marker, ("pretrained", "gpu")))]
+    for item in _sample(item for item in on_cpu if not item.get_closest_marker("slow")):
+        item.add_marker(pytest.mark.quick)
+    for item in _sample(item for item in on_cpu if item.get_closest_marker("internals_sample")):
+        item.add_marker(pytest.mark.internals)
 
 
 def sampled(cases, quick=(), internals=()):

@@ -286,7 +286,6 @@ def test_lora_learns_on_a_stored_base_and_a_merge_is_refused(store_first):
 
 
 @pytest.mark.slow
-@pytest.mark.internals
 def test_an_exported_model_runs_without_this_package(tmp_path):
     model = quantize_weights(nn.Sequential(nn.Linear(64, 48), nn.ReLU(), nn.Linear(48, 32)).bfloat16())
     x = torch.randn(5, 64).bfloat16()

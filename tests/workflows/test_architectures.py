@@ -13,7 +13,7 @@ PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 ON_PURPOSE = ("fused attention", "convolution", "output head", "neither operand", "width 1 is", "width 10 is")
 
 
-@pytest.mark.parametrize("name", sampled(architectures.ARCHITECTURES, quick=["GPT-2"], internals=["Llama"]))
+@pytest.mark.parametrize("name", sampled(architectures.ARCHITECTURES, quick=["GPT-2"]))
 def test_forward_and_backward_are_close(graphs, name):
     pytest.importorskip(architectures.ARCHITECTURES[name].library)
     outcome = architectures.measure(name)

@@ -87,6 +87,7 @@ def test_counts_that_depend_on_data_run_in_fp8_in_one_graph(device):
     assert reasons() == {"gate": "expert router: its output reaches a top-k"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"fp8.scaling": "tensorwise"}, {"fp8.scaling": "proven"}], ids=str)
 def test_no_tokens_under_other_scales(graphs, options):
     model = Lambda(lambda m, x: m.expert(x[x[:, 0] > 0]), expert=Expert())

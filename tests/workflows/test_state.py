@@ -111,8 +111,8 @@ def trained_once(function, model, x):
     return flat([x.grad, *(p.grad for p in model.parameters())]), sum(n for at, n in kept.items() if at not in own)
 
 
+@pytest.mark.internals_sample
 @pytest.mark.slow
-@pytest.mark.internals
 @pytest.mark.parametrize("kind", CHECKPOINTS)
 @pytest.mark.parametrize("place", ["inside", "outside"])
 def test_checkpointing_keeps_the_gradients_and_its_saving(graphs, place, kind):

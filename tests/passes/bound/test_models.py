@@ -17,8 +17,6 @@ from fp8_inductor.passes.graph.nodes import value
 from fp8_inductor.passes.match.producers import producer
 from tests.support.bound_graphs import Traced, tiny_model
 
-pytestmark = pytest.mark.internals
-
 aten = torch.ops.aten
 
 
@@ -31,6 +29,7 @@ def check(traced, prefix, expected):
     assert added <= lowering.lowerings.keys() - lowering.fallbacks | {aten.pow.Tensor_Scalar}
 
 
+@pytest.mark.internals_sample
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_gpt2(attention):
     traced = tiny_model("gpt2", layers=1, attention=attention, dtype=torch.bfloat16, resid_pdrop=0.0, attn_pdrop=0.5)
@@ -97,6 +96,7 @@ def test_bound_is_emitted_before_the_matmul_and_follows_its_inputs(dynamic):
     torch.testing.assert_close(values[limit], by_hand * bound.margin, rtol=0.01, atol=0)
 
 
+@pytest.mark.internals
 def test_caller_supplies_leaves():
     traced = mlp()
     bound, build = traced.ranges.bound(traced.operand("down", "forward").args[0]), traced.builder()
@@ -149,6 +149,7 @@ def test_unknown_values_stay_unbounded(function):
     assert traced.ranges.bound(traced.output) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "expected"),
     [
@@ -177,6 +178,7 @@ def test_deep_graph_takes_linear_work(monkeypatch):
     assert depth <= len(calls) <= 3 * depth
 
 
+@pytest.mark.slow
 def calls_made(function):
     with cProfile.Profile() as profile:
         function()
@@ -209,6 +211,7 @@ def test_a_producer_is_sought_only_so_far():
     assert calls_made(lambda: producer(chain[200])) < 1.1 * calls_made(lambda: producer(chain[100]))
 
 
+@pytest.mark.internals
 @pytest.mark.parametrize(
     ("op", "args", "expected"),
     [("all_gather_into_tensor", (4,), "1"), ("reduce_scatter_tensor", ("sum", 4), "4"), ("all_reduce", ("sum",), "8")],
@@ -228,6 +231,7 @@ def test_collective_keeps_only_bounds_that_hold_on_every_rank(op, args, expected
     assert all(leaf.node is not shard for leaf in ranges.bound(of_shard).leaves)
 
 
+@pytest.mark.internals
 @pytest.mark.parametrize(
     ("op", "args"),
     [("flash", (0.5,)), ("efficient", (None, False, 0.5)), ("cudnn", (None, False, 0.5))],

@@ -10,8 +10,6 @@ from fp8_inductor.passes.bound import intervals, layer_rules, margins, op_rules
 from tests.support.bound_graphs import Traced
 from tests.support.bound_layers import ACTIVATIONS, NORMS
 
-pytestmark = pytest.mark.internals
-
 N = 64
 ONES = torch.ones(4, N)
 ONE_HOT = 100 * torch.eye(4, N)
@@ -114,6 +112,7 @@ OP_CASES = {
 }
 
 
+@pytest.mark.internals
 def shrunk(rule, factor):
     def mutant(*args):
         fact = rule(*args)
@@ -127,6 +126,7 @@ def test_every_rule_has_a_case():
     assert {op_rules.RULES[name] for name in OP_CASES} == set(op_rules.RULES.values()) - {op_rules.collective}
 
 
+@pytest.mark.internals_sample
 @pytest.mark.parametrize(("name", "case"), [(name, case) for name, cases in LAYER_CASES.items() for case in cases])
 def test_layer_rule_holds_and_its_mutant_does_not(name, case, monkeypatch):
     assert case.usage() <= 1
@@ -135,6 +135,7 @@ def test_layer_rule_holds_and_its_mutant_does_not(name, case, monkeypatch):
     assert case.usage() > 1
 
 
+@pytest.mark.internals
 @pytest.mark.parametrize("name", OP_CASES)
 def test_op_rule_holds_and_its_mutant_does_not(name, monkeypatch):
     case = OP_CASES[name]

@@ -87,7 +87,7 @@ def hostile(rng, shape, dtype):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", sampled(range(18), quick=range(6), internals=range(6)))
+@pytest.mark.parametrize("seed", sampled(range(18), quick=range(3), internals=[0]))
 def test_no_value_passes_its_bound(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
@@ -133,7 +133,7 @@ def witnessed():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", sampled(range(9), quick=[0, 1], internals=[0, 1]))
+@pytest.mark.parametrize("seed", sampled(range(9), quick=[0], internals=[0]))
 def test_no_cast_clips_in_what_the_backend_really_runs(seed):
     """Here the leaves of a bound come from FP8 bytes, and the matmuls see operands that were scaled by other bounds."""
     rng = random.Random(seed)

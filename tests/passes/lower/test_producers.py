@@ -6,8 +6,6 @@ from fp8_inductor.passes.match.producers import producer
 from tests.support.bound_graphs import Traced, tiny_model
 from tests.support.bound_layers import ACTIVATIONS, NEAR_MISSES, NORMS, SOFTMAXES
 
-pytestmark = pytest.mark.internals
-
 
 def tensor(*shape, device="cpu"):
     return torch.zeros(shape, dtype=torch.bfloat16, device=device, requires_grad=True)
@@ -18,6 +16,7 @@ def both_ways(function, *inputs):
     return producer(traced.output), producer(traced.grad)
 
 
+@pytest.mark.internals_sample
 @pytest.mark.parametrize("spelling", ACTIVATIONS)
 def test_activation_through_dropout_and_views(spelling):
     name, function = ACTIVATIONS[spelling]
@@ -25,6 +24,7 @@ def test_activation_through_dropout_and_views(spelling):
     assert found == (name, f"{name}_backward")
 
 
+@pytest.mark.internals_sample
 @pytest.mark.parametrize(("function", "name"), [(F.silu, "swiglu"), (F.gelu, "geglu")])
 def test_gated_unit(function, name):
     def chunked(x):
@@ -37,6 +37,8 @@ def test_gated_unit(function, name):
     assert both_ways(chunked, tensor(4, 8)) == expected
 
 
+@pytest.mark.internals
+@pytest.mark.internals
 @pytest.mark.parametrize("spelling", NORMS)
 def test_norm_on_a_residual_stream(spelling):
     name, function = NORMS[spelling]
@@ -54,6 +56,8 @@ def test_rms_norm_as_cuda_decomposes_it():
     assert found == ("rms_norm", "rms_norm_backward")
 
 
+@pytest.mark.slow
+@pytest.mark.internals
 @pytest.mark.parametrize("spelling", SOFTMAXES)
 def test_softmax(spelling):
     assert both_ways(SOFTMAXES[spelling], tensor(2, 8, 8)) == ("softmax", "softmax_backward")

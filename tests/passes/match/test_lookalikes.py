@@ -109,7 +109,7 @@ def scaled_codebook(m, x):
     return out
 
 
-@pytest.mark.internals
+@pytest.mark.internals_sample
 @pytest.mark.parametrize("scaling", ["auto", "proven"])
 @pytest.mark.parametrize(
     ("forward", "rows"),

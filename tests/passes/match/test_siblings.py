@@ -13,7 +13,6 @@ from fp8_inductor.kernels.matmul import summed
 from tests.support.interpreter import InterpreterLauncher
 from tests.support.programs import Lambda, attention_block, linear, tokens
 from tests.support.running import through_reference
-from tests.support.tiers import sampled
 from tests.support.yardstick import error, step
 
 ALL = {"q": ["k", "v"], "k": ["q", "v"], "v": ["q", "k"]}
@@ -50,9 +49,9 @@ def three(function, **parts):
     return Lambda(function, **{"q": linear(64, 96), "k": linear(64, 96), "v": linear(64, 96), **parts})
 
 
-@pytest.mark.slow
+@pytest.mark.internals_sample
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("bias", sampled([False, True], quick=[True], internals=[True]))
+@pytest.mark.parametrize("bias", [True, False])
 def test_siblings_are_joined_and_as_accurate(device, bias, dynamic):
     model, (x,) = attention_block(bias=bias)
     assert_as_accurate_as_apart(model, x, *[tokens(3, 67, 64)] * dynamic, dynamic=dynamic)
@@ -60,6 +59,7 @@ def test_siblings_are_joined_and_as_accurate(device, bias, dynamic):
     assert fp8_inductor.report().to_dict()["graphs"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("autocast", [False, True])
 def test_joining_changes_no_byte(graphs, autocast):
     model, (x,) = attention_block()
@@ -90,6 +90,7 @@ def test_backward_keeps_no_more_for_it(graphs):
     assert joined("forward") == ALL and 0 < kept[1] <= kept[0]
 
 
+@pytest.mark.slow
 @pytest.mark.internals
 def test_siblings_under_checkpointing(device):
     model, (x,) = attention_block()
@@ -128,7 +129,6 @@ def test_near_misses(device, name):
     assert joined("forward") == want
 
 
-@pytest.mark.internals
 def test_a_returned_result_stays_contiguous(device):
     model, x = three(lambda m, x: (m.q(x), m.k(x) * m.v(x))), tokens(160, 64)
     q, _ = compiled(model)(x)
@@ -136,7 +136,6 @@ def test_a_returned_result_stays_contiguous(device):
     assert joined("forward") == PAIR
 
 
-@pytest.mark.internals
 def test_input_gradients_are_summed_beside_a_residual_and_a_skipped_sibling(device):
     model = Lambda(lambda m, x: m.q(x) * m.k(x) * m.v(x) * x, **{name: linear(64, 64) for name in "qkv"})
     x = tokens(2, 80, 64)

@@ -23,6 +23,7 @@ def plan(name, **options):
     return fp8_inductor.explain(model, (x,), options=options, train=workload.train).to_dict()["matmuls"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "reason"),
     [

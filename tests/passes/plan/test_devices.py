@@ -16,8 +16,6 @@ from tests.support import cases
 from tests.support.cases import assert_all_fp8, fp8, matmuls, reasons
 from tests.support.programs import Lambda, tokens
 
-pytestmark = pytest.mark.internals
-
 CARDS = {
     "NVIDIA H100 80GB HBM3": (9, 0),
     "NVIDIA H200": (9, 0),
@@ -58,6 +56,7 @@ def large_mlp():
     return Lambda(lambda m, x: m.down(m.up(x).relu()), up=on_card(4096, 16384), down=on_card(16384, 4096))
 
 
+@pytest.mark.internals_sample
 @pytest.mark.parametrize("works", [True, False])
 def test_hopper_writes_fp8_from_a_matmul_if_its_triton_can(install, monkeypatch, works):
     install("NVIDIA H100 80GB HBM3")
@@ -68,6 +67,7 @@ def test_hopper_writes_fp8_from_a_matmul_if_its_triton_can(install, monkeypatch,
     assert cases.operand("down", "input")["scale_source"] == ("proven" if works else "measured")
 
 
+@pytest.mark.internals
 @pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
 def test_each_target_is_found_by_its_drivers_name(install, target):
     install(next(name for name in CARDS if target.name in name.lower()))
@@ -113,6 +113,7 @@ def test_a_gpu_leaves_small_matmuls_alone_and_says_so_once(install):
     assert "slower" in reasons()["fc"]
 
 
+@pytest.mark.internals_sample
 @pytest.mark.parametrize("name", ["NVIDIA GeForce RTX 4090", "NVIDIA B200"])
 def test_other_cards_with_fp8_use_the_library(install, name):
     install(name)
@@ -121,6 +122,7 @@ def test_other_cards_with_fp8_use_the_library(install, name):
     assert {row["kernel"] for row in matmuls()} == {"library"}
 
 
+@pytest.mark.internals_sample
 @pytest.mark.parametrize("name", ["NVIDIA A100-SXM4-80GB", "Tesla T4"])
 def test_a_card_without_fp8_gets_one_warning_and_plain_inductor(install, graphs, name):
     install(name)

@@ -8,8 +8,6 @@ from torch._subclasses import FakeTensorMode
 import fp8_inductor
 from tests.support.cases import fp8, mlp
 
-pytestmark = pytest.mark.internals
-
 
 def in_fp8_by_batch(graphs, lengths, *, train=True, mark=lambda x: None, build=lambda: mlp(width=4096, hidden=14336)):
     """Whether FP8 matmuls ran for each batch in turn."""
@@ -24,6 +22,7 @@ def in_fp8_by_batch(graphs, lengths, *, train=True, mark=lambda x: None, build=l
     return ran
 
 
+@pytest.mark.internals_sample
 @pytest.mark.parametrize("train", [True, False])
 def test_a_long_batch_runs_in_fp8_after_short_ones(graphs, train):
     lengths = [(4096,), (20,), (4112,), (24,), (9000,)]
@@ -42,6 +41,8 @@ def test_long_batches_alone_need_no_extra_graph(graphs):
     assert len(graphs.forward) == 2
 
 
+@pytest.mark.slow
+@pytest.mark.internals
 def test_the_tokens_of_two_dynamic_sizes_count_together(graphs):
     lengths = [(2, 5), (3, 7), (64, 60), (2, 4000), (4, 9)]
     assert in_fp8_by_batch(graphs, lengths) == [False, False, True, True, False]

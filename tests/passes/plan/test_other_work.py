@@ -13,8 +13,6 @@ from tests.support.cases import assert_all_fp8, fp8
 from tests.support.programs import Lambda
 from tests.support.yardstick import error
 
-pytestmark = pytest.mark.internals
-
 HEADS, LENGTH, DEPTH = 8, 4096, 128
 ATTENTION = 4 * HEADS * LENGTH**2 * DEPTH
 
@@ -42,6 +40,7 @@ ATTENDING = {
 }
 
 
+@pytest.mark.internals_sample
 @pytest.mark.parametrize("train", [False, True])
 @pytest.mark.parametrize("name", ATTENDING)
 def test_attention_is_one_row_with_its_arithmetic(name, train):
@@ -52,6 +51,7 @@ def test_attention_is_one_row_with_its_arithmetic(name, train):
     assert row["flops"] == share * ATTENTION * (3.5 if train else 1)
 
 
+@pytest.mark.internals
 @pytest.mark.parametrize(
     ("build", "shapes", "reason", "flops"),
     [
@@ -64,6 +64,7 @@ def test_another_layer_is_listed_with_its_arithmetic(build, shapes, reason, flop
     assert (row["module"], row["reason"], row["flops"]) == ("layer", reason, flops)
 
 
+@pytest.mark.internals
 def test_a_bilinear_layer_is_listed():
     """As one op, or as the matmuls that a newer torch makes of it."""
     data = plan(lambda m, *inputs: m.layer(*inputs), (5, 16), (5, 32), layer=lambda: nn.Bilinear(16, 32, 48))
@@ -91,6 +92,7 @@ MASKS = {
 }
 
 
+@pytest.mark.internals_sample
 @pytest.mark.parametrize("mask", MASKS)
 @pytest.mark.parametrize("settings", [{}, {"norm_first": True, "activation": "gelu"}], ids=str)
 def test_torchs_encoder_layer_is_converted_in_eval(graphs, settings, mask):
@@ -102,6 +104,7 @@ def test_torchs_encoder_layer_is_converted_in_eval(graphs, settings, mask):
         assert error(fp8(layer, skip="*")(x, **MASKS[mask]), want) < 1e-5
 
 
+@pytest.mark.internals
 @pytest.mark.parametrize("average", [True, False])
 @pytest.mark.parametrize("is_self", [True, False])
 def test_fused_attention_is_spelt_out_as_torch_computes_it(is_self, average):

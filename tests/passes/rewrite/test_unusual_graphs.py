@@ -10,8 +10,6 @@ from tests.support.cases import each, fp8, matmuls
 from tests.support.programs import Lambda, tokens
 from tests.support.yardstick import error, step
 
-pytestmark = pytest.mark.internals
-
 W = 64
 
 
@@ -103,6 +101,8 @@ def gradients(function, model, x):
     return [output, *found]
 
 
+@pytest.mark.internals
+@pytest.mark.internals_sample
 @each("name", FORWARDS, gpu=["cond", "in_place", "baddbmm"])
 def test_training(device, name):
     forward, converted = FORWARDS[name]
@@ -134,6 +134,7 @@ def test_inputs_buffers_and_weights_that_the_graph_changes(graphs):
     assert max(map(error, got, want)) < 0.05
 
 
+@pytest.mark.internals
 @torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
 def test_a_number_of_tokens_that_depends_on_data(graphs):
     model, x = Lambda(lambda m, x: m.fc(x[x[:, 0] > 0]), fc=nn.Linear(W, W)), tokens(40, W)
@@ -142,6 +143,8 @@ def test_a_number_of_tokens_that_depends_on_data(graphs):
     assert fp8(model)(-x.abs()).shape == (0, W)
 
 
+@pytest.mark.internals
+@pytest.mark.internals
 def test_widths_that_are_dynamic(graphs):
     compiled = fp8(F.linear, dynamic=True)
     for width in (64, 48, 50):

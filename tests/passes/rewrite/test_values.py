@@ -109,6 +109,7 @@ def test_a_bound_of_zero_is_harmless(device, name):
     assert 0.01 < error(got[4], want[4]) <= cases.GRADIENT_LIMIT
 
 
+@pytest.mark.slow
 @each("name", ["rows", "exact", "e5m2", "tensor", "guarded", "proven"], gpu=["rows", "tensor", "guarded"])
 def test_extreme_magnitudes(device, name):
     # The first bias's gradient is one row of the model's width times a matrix, so that width sets the ratio's noise.
