@@ -37,17 +37,17 @@ def test_sentence_transformers_encodes_and_trains(graphs):
     from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
     model = library.SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu")
-    del model[0].auto_model.encoder.layer[2:]  # Each layer takes seconds to trace.
+    del model[0].auto_model.encoder.layer[1:]  # Each layer takes seconds to trace.
     questions = ["Where does the cat sleep?", "When does the last train leave?", "How is bread made?"]
     answers = ["It naps on the sofa.", "The final departure is at midnight.", "Bake a dough of flour and yeast."]
     want = model.encode(questions + answers, convert_to_tensor=True)
     got = torch.tensor(run_recipe("sentence-transformers", model=model, sentences=questions + answers)["embeddings"])
-    assert graphs.fp8_matmuls == 2 * 6 and F.cosine_similarity(got, want).min() > 0.99 and not torch.equal(got, want)
+    assert graphs.fp8_matmuls == 6 and F.cosine_similarity(got, want).min() > 0.99 and not torch.equal(got, want)
 
     features = [model.preprocess(texts) for texts in (questions, answers)]
     MultipleNegativesRankingLoss(model.train())(features, None).backward()
     assert converted("dgrad") == converted("wgrad") == {"query", "key", "value", "dense"}
-    assert graphs.fp8_matmuls == 2 * 6 * (1 + 2 * 3)
+    assert graphs.fp8_matmuls == 6 * (1 + 2 * 3)
     assert all(each.grad.isfinite().all() for each in model[0].auto_model.encoder.parameters())
 
 

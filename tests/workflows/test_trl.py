@@ -56,7 +56,7 @@ def test_dpo_starts_at_ln_2_and_learns(graphs, dataset, tmp_path):
     texts = [counting(12 + i % 5, i) for i in range(24)]
     data = dataset([{"prompt": words(t[:4]), "chosen": words(t[4:]), "rejected": words(t[5:].flip(0))} for t in texts])
     settings = {"max_steps": 6, "per_device_train_batch_size": 3, "learning_rate": 3e-3}
-    settings["pad_to_multiple_of"] = 16  # Graphs for any length are slow to trace, and GRPO's test has them.
+    settings["pad_to_multiple_of"] = 20  # Graphs for any length are slow to trace, and GRPO's test has them.
     log = train("DPOTrainer", tmp_path, language_model(num_hidden_layers=2), {"data": data}, **settings)
     assert log[0]["rewards/chosen"] == log[0]["rewards/rejected"] == 0
     assert log[0]["loss"] == pytest.approx(math.log(2), abs=1e-6) and log[-1]["loss"] < 0.6
