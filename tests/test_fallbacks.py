@@ -46,7 +46,6 @@ def breaking_backward(times):
     return graphs_run_by(prepare)
 
 
-@pytest.mark.internals
 @pytest.mark.internals_sample
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(("failures", "warning", "in_fp8"), [(1, "the library's", 6), (2, "plain Inductor", 2)])
@@ -63,6 +62,7 @@ def test_a_failure_in_backward_alone_falls_back(dynamic, failures, warning, in_f
         assert 0.03 < max(map(error, got, step(model, model, x))) < 0.08
 
 
+@pytest.mark.internals
 def test_strict_raises_from_backward():
     output = None
     with breaking_backward(1), pytest.raises(ZeroDivisionError):
@@ -88,7 +88,6 @@ def test_a_kernel_of_backward_that_does_not_compile(monkeypatch, dynamic, librar
     assert 0.03 < max(map(error, got, step(model, model, x))) < 0.08
 
 
-@pytest.mark.internals
 def test_a_rewrite_that_fails_at_its_last_step_leaves_the_graph_as_it_was(graphs, monkeypatch):
     def add_up_and_fail(matmuls, add_up=joining.add_up):
         add_up(matmuls)
@@ -105,6 +104,7 @@ def test_a_rewrite_that_fails_at_its_last_step_leaves_the_graph_as_it_was(graphs
     assert sorted(row["role"] for row in matmuls()) == sorted(3 * ["forward", "dgrad", "wgrad"])
 
 
+@pytest.mark.internals
 def test_a_torch_that_does_not_describe_inputs_gets_a_warning(graphs):
     def forget(graph):
         for node in graph.find_nodes(op="placeholder"):

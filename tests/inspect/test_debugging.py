@@ -11,7 +11,6 @@ import fp8_inductor
 from tests.cli import models
 
 
-@pytest.mark.slow
 def train(model, args, **options):
     torch.compile(model, backend="fp8", options={f"fp8.{key}": held for key, held in options.items()})(
         *args

@@ -15,7 +15,6 @@ def marked(output):
     return [line for line in output.splitlines() if line.startswith(("+ ", "- "))]
 
 
-@pytest.mark.slow
 @pytest.mark.internals
 def test_hunks_are_folded_and_name_their_rules_and_lines(cli):
     output = cli("diff", ":stack", "--train", "--module", "up", "--module", "down").stdout
@@ -28,6 +27,7 @@ def test_hunks_are_folded_and_name_their_rules_and_lines(cli):
     assert "wgrad matmul" in output and "dgrad matmul" in output
 
 
+@pytest.mark.slow
 def test_names_do_not_depend_on_other_layers(cli):
     common = ("diff", ":stack", "--train", "--module", "layers.2")
     everything = cli(*common).stdout.partition("18 of 18")[0]

@@ -57,7 +57,6 @@ def test_the_model_and_its_arguments_are_left_as_they_were():
 
 
 @pytest.mark.slow
-@pytest.mark.internals
 def test_explaining_does_not_change_later_compiles(graphs):
     model = models.Block()
     for count in range(16, 26):  # more than the recompile limit, and enough to make sizes dynamic
@@ -71,6 +70,7 @@ def test_explaining_does_not_change_later_compiles(graphs):
     assert len(graphs.forward) == 1 and fp8_inductor.report().to_dict() == before
 
 
+@pytest.mark.internals
 def test_functions_marks_and_blocks_that_are_compiled_already():
     weight, (x,) = nn.Parameter(torch.randn(32, 64)), models.tokens()
     torch._dynamo.mark_dynamic(x, 0)
@@ -85,7 +85,6 @@ def test_functions_marks_and_blocks_that_are_compiled_already():
 
 
 @pytest.mark.internals
-@pytest.mark.internals
 def test_a_graph_break_gives_both_graphs_and_its_line():
     data = fp8_inductor.explain(*models.broken(), train=True).to_dict()
     assert [(row["graph"], row["module"], len(row["reasons"])) for row in data["linears"]] == [
@@ -95,6 +94,7 @@ def test_a_graph_break_gives_both_graphs_and_its_line():
     assert any("graph break at" in note and "models.py:" in note for note in data["notes"])
 
 
+@pytest.mark.internals
 def test_a_branch_on_values_is_run_if_there_are_weights():
     data = fp8_inductor.explain(*models.branching()).to_dict()
     assert data["complete"] and [row["module"] for row in data["linears"]] == ["first", "positive"]

@@ -49,7 +49,6 @@ def test_each_kernel_matches_its_reference(name, where, monkeypatch):
     assert name not in WIDE or any(re.search(r"def fp8_rows.*for start in range", s, re.S) for s in graphs.sources)
 
 
-@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_inductor_runs_the_kernels_as_accurately_as_the_references(name):
@@ -66,6 +65,7 @@ def test_inductor_runs_the_kernels_as_accurately_as_the_references(name):
     assert sum(ours) <= 1.15 * sum(theirs) and max(ours) <= 1.15 * max(theirs)
 
 
+@pytest.mark.slow
 def test_the_references_spelt_out_for_inductor_match():
     model, inputs = PROGRAMS["gelu_block"].build()
     with through_reference():
@@ -95,7 +95,6 @@ def test_a_norm_and_its_backward_are_one_kernel_each():
     assert max(source.count("tl.store") for source in graphs.sources if "fp8_rows" in source) == 6
 
 
-@pytest.mark.slow
 def test_linears_that_share_few_tokens_share_a_launch():
     case = PROGRAMS["few_tokens"]
     with through_kernels(picker=Picker("triton")) as graphs, torch.no_grad():
@@ -104,6 +103,7 @@ def test_linears_that_share_few_tokens_share_a_launch():
     assert len(set(re.findall(r"\bout\d+", source))) == 3
 
 
+@pytest.mark.slow
 def test_no_kernel_stores_the_same_bytes_in_both_layouts():
     case = PROGRAMS["gelu_block_tensorwise"]
     with through_kernels() as graphs:
@@ -115,7 +115,6 @@ def test_no_kernel_stores_the_same_bytes_in_both_layouts():
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_gelus_erf_is_accurate_into_its_tail(where):
     ends = [0.0, 9.0, 15.0, 1e30, float("inf")]
@@ -132,6 +131,7 @@ def test_gelus_erf_is_accurate_into_its_tail(where):
     assert got[x <= -9].max() < 1e-30
 
 
+@pytest.mark.slow
 def test_gelu_and_its_derivative_use_that_erf():
     case = PROGRAMS["loose_bound"]
     with through_kernels() as graphs:

@@ -38,7 +38,6 @@ def test_shared_memory_comes_from_the_card():
 
 
 @pytest.mark.internals
-@pytest.mark.internals
 @pytest.mark.parametrize("by_torch", [False, True])
 def test_either_switch_for_determinism_stops_the_timing(by_torch):
     assert may_time()
@@ -49,6 +48,7 @@ def test_either_switch_for_determinism_stops_the_timing(by_torch):
         assert not may_time()
 
 
+@pytest.mark.internals
 def test_a_late_backward_keeps_its_binaries_for_the_cpp_wrapper():
     kept = []
 

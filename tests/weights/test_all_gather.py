@@ -128,13 +128,13 @@ CHANGES = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_gathered_weight_cannot_be_changed(change):
     with torch.no_grad(), pytest.raises(RuntimeError, match="would change a weight that was gathered"):
         CHANGES[change](as_gathered(nn.Linear(16, 16)).weight)
 
 
+@pytest.mark.slow
 def test_one_rank_matches_plain_fsdp2(mesh, graphs):
     with forced():
         gathered_ranks.matches_plain_fsdp2(mesh, None)

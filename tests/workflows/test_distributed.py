@@ -14,12 +14,12 @@ from tests.workflows.common import forced
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.longest
 @pytest.mark.internals
 def test_two_gloo_ranks_are_close_to_one_process(tmp_path):
     assert_checks_pass({2: ranks.CHECKS}, tmp_path)
 
 
+@pytest.mark.longest
 def test_fp8_all_gathers_on_two_ranks_on_three_with_uneven_shards_and_on_four(tmp_path):
     """One test, since the runs on three and four ranks resume what two ranks saved."""
     three = [gathered.trains_and_resumes, gathered.stacked_experts]

@@ -96,7 +96,6 @@ def test_bound_is_emitted_before_the_matmul_and_follows_its_inputs(dynamic):
     torch.testing.assert_close(values[limit], by_hand * bound.margin, rtol=0.01, atol=0)
 
 
-@pytest.mark.internals
 def test_caller_supplies_leaves():
     traced = mlp()
     bound, build = traced.ranges.bound(traced.operand("down", "forward").args[0]), traced.builder()
@@ -104,6 +103,7 @@ def test_caller_supplies_leaves():
     torch.testing.assert_close(traced.run()[limit], torch.full((3, 5, 1), 6 * bound.margin))
 
 
+@pytest.mark.internals
 def test_symbolic_width():
     traced = Traced(lambda x: F.rms_norm(x, x.shape[-1:], eps=1e-6), [torch.ones(3, 4).requires_grad_()], dynamic=True)
     usage = traced.usage([traced.output, traced.grad], [torch.eye(2, 100)], [torch.eye(2, 100).flip(1)])
@@ -149,7 +149,6 @@ def test_unknown_values_stay_unbounded(function):
     assert traced.ranges.bound(traced.output) is None
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "expected"),
     [
@@ -165,6 +164,7 @@ def test_non_negative(function, expected):
     assert traced.ranges.non_negative(traced.output) == expected
 
 
+@pytest.mark.slow
 def test_deep_graph_takes_linear_work(monkeypatch):
     traced = Traced(torch.tanh, [torch.randn(2, 4)], {})
     build, stream, depth = traced.builder(), traced.output, sys.getrecursionlimit()
@@ -178,13 +178,13 @@ def test_deep_graph_takes_linear_work(monkeypatch):
     assert depth <= len(calls) <= 3 * depth
 
 
-@pytest.mark.slow
 def calls_made(function):
     with cProfile.Profile() as profile:
         function()
     return sum(entry.callcount for entry in profile.getstats())
 
 
+@pytest.mark.slow
 def test_nested_activations_take_linear_work():
     def work(depth):
         def function(x, weight):

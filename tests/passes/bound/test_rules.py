@@ -112,7 +112,6 @@ OP_CASES = {
 }
 
 
-@pytest.mark.internals
 def shrunk(rule, factor):
     def mutant(*args):
         fact = rule(*args)
@@ -121,6 +120,7 @@ def shrunk(rule, factor):
     return mutant
 
 
+@pytest.mark.internals
 def test_every_rule_has_a_case():
     assert LAYER_CASES.keys() == layer_rules.LAYERS.keys()
     assert {op_rules.RULES[name] for name in OP_CASES} == set(op_rules.RULES.values()) - {op_rules.collective}

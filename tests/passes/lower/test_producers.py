@@ -38,7 +38,6 @@ def test_gated_unit(function, name):
 
 
 @pytest.mark.internals
-@pytest.mark.internals
 @pytest.mark.parametrize("spelling", NORMS)
 def test_norm_on_a_residual_stream(spelling):
     name, function = NORMS[spelling]
@@ -50,19 +49,20 @@ def test_norm_on_a_residual_stream(spelling):
     assert both_ways(block, tensor(2, 4, 8), tensor(2, 4, 8), tensor(8), tensor(8)) == (name, f"{name}_backward")
 
 
+@pytest.mark.internals
 def test_rms_norm_as_cuda_decomposes_it():
     inputs = tensor(4, 8, device="meta"), tensor(8, device="meta")
     found = both_ways(lambda x, weight: torch.ops.aten._fused_rms_norm(x, [8], weight, 1e-6)[0], *inputs)
     assert found == ("rms_norm", "rms_norm_backward")
 
 
-@pytest.mark.slow
 @pytest.mark.internals
 @pytest.mark.parametrize("spelling", SOFTMAXES)
 def test_softmax(spelling):
     assert both_ways(SOFTMAXES[spelling], tensor(2, 8, 8)) == ("softmax", "softmax_backward")
 
 
+@pytest.mark.slow
 def test_attention_matmul_input_and_other():
     heads = [tensor(1, 2, 4, 8) for _ in range(3)]
     assert both_ways(F.scaled_dot_product_attention, *heads) == ("attention", "attention_backward")

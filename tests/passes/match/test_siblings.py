@@ -59,7 +59,6 @@ def test_siblings_are_joined_and_as_accurate(device, bias, dynamic):
     assert fp8_inductor.report().to_dict()["graphs"] == 1
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("autocast", [False, True])
 def test_joining_changes_no_byte(graphs, autocast):
     model, (x,) = attention_block()
@@ -90,7 +89,6 @@ def test_backward_keeps_no_more_for_it(graphs):
     assert joined("forward") == ALL and 0 < kept[1] <= kept[0]
 
 
-@pytest.mark.slow
 @pytest.mark.internals
 def test_siblings_under_checkpointing(device):
     model, (x,) = attention_block()

@@ -23,7 +23,6 @@ def plan(name, **options):
     return fp8_inductor.explain(model, (x,), options=options, train=workload.train).to_dict()["matmuls"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "reason"),
     [
@@ -41,6 +40,7 @@ def test_a_linear_is_left_alone_where_the_device_or_the_host_would_lose(name, re
     assert rows and all(row["fp8"] == (not reason) and reason in row["reason"] for row in rows)
 
 
+@pytest.mark.slow
 def test_an_epilogue_is_planned_only_where_it_pays():
     def proven(rows):
         return {(row["module"], o["name"]) for row in rows for o in row["operands"] if o["scale_source"] == "proven"}

@@ -67,7 +67,6 @@ def test_hopper_writes_fp8_from_a_matmul_if_its_triton_can(install, monkeypatch,
     assert cases.operand("down", "input")["scale_source"] == ("proven" if works else "measured")
 
 
-@pytest.mark.internals
 @pytest.mark.parametrize("target", TARGETS.values(), ids=TARGETS)
 def test_each_target_is_found_by_its_drivers_name(install, target):
     install(next(name for name in CARDS if target.name in name.lower()))
@@ -75,6 +74,7 @@ def test_each_target_is_found_by_its_drivers_name(install, target):
     assert (found.capability, found.bandwidth) == (target.capability, target.bandwidth)
 
 
+@pytest.mark.internals
 def test_a_gpu_converts_large_matmuls(install):
     install("NVIDIA H100 80GB HBM3")
     assert not run_fake(large_mlp, 8192, 4096)

@@ -42,13 +42,13 @@ def test_long_batches_alone_need_no_extra_graph(graphs):
 
 
 @pytest.mark.slow
-@pytest.mark.internals
 def test_the_tokens_of_two_dynamic_sizes_count_together(graphs):
     lengths = [(2, 5), (3, 7), (64, 60), (2, 4000), (4, 9)]
     assert in_fp8_by_batch(graphs, lengths) == [False, False, True, True, False]
     assert len(graphs.forward) == 3
 
 
+@pytest.mark.internals
 def test_a_promised_range_gets_one_graph_that_suits_its_long_batches(graphs):
     def mark(x):
         torch._dynamo.mark_dynamic(x, 0, min=2, max=8192)

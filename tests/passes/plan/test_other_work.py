@@ -64,13 +64,13 @@ def test_another_layer_is_listed_with_its_arithmetic(build, shapes, reason, flop
     assert (row["module"], row["reason"], row["flops"]) == ("layer", reason, flops)
 
 
-@pytest.mark.internals
 def test_a_bilinear_layer_is_listed():
     """As one op, or as the matmuls that a newer torch makes of it."""
     data = plan(lambda m, *inputs: m.layer(*inputs), (5, 16), (5, 32), layer=lambda: nn.Bilinear(16, 32, 48))
     assert 2 * 5 * 16 * 32 * 48 in [row["flops"] for row in data["matmuls"] + data["other"]]
 
 
+@pytest.mark.internals
 def test_a_custom_op_on_two_matrices_is_listed():
     @torch.library.custom_op("tests::product", mutates_args=())
     def product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:

@@ -101,7 +101,6 @@ def gradients(function, model, x):
     return [output, *found]
 
 
-@pytest.mark.internals
 @pytest.mark.internals_sample
 @each("name", FORWARDS, gpu=["cond", "in_place", "baddbmm"])
 def test_training(device, name):
@@ -115,6 +114,7 @@ def test_training(device, name):
     assert 1e-3 < max(errors) < 0.1 if converted else max(errors) < 1e-5, errors
 
 
+@pytest.mark.internals
 def test_inputs_buffers_and_weights_that_the_graph_changes(graphs):
     def forward(m, x):
         m.fc.weight.mul_(2)
@@ -144,7 +144,6 @@ def test_a_number_of_tokens_that_depends_on_data(graphs):
 
 
 @pytest.mark.internals
-@pytest.mark.internals
 def test_widths_that_are_dynamic(graphs):
     compiled = fp8(F.linear, dynamic=True)
     for width in (64, 48, 50):
@@ -153,6 +152,7 @@ def test_widths_that_are_dynamic(graphs):
     assert all(row["fp8"] or "width" in row["reason"] for row in matmuls())
 
 
+@pytest.mark.internals
 def test_backward_twice_and_with_one_output_unused(graphs):
     model = Lambda(lambda m, x: (m.a(x), m.b(x)), a=nn.Linear(W, W), b=nn.Linear(W, W))
     x, grad = tokens(40, W), torch.randn(40, W)
