@@ -36,6 +36,15 @@ FOUND = {
         ("v0",),
         options={**PROVEN, "fp8.roles": ["dgrad", "wgrad"]},
     ),
+    "an odd width in an input that lies by columns": case("x0.T @ x1.T", [140, 27], [144, 140]),
+    "an odd width in a gradient that lies by columns": case("(x1 @ x0.T).T.tanh() @ x2", [27, 48], [140, 48], [140, 140]),
+    "a number inside a piece of a concatenation": case(
+        "torch.cat([x0, x0 * x1], -1) @ x2.T",
+        [16, 144],
+        [],
+        [48, 288],
+        training=False,
+    ),
     "a sum of booleans": case("self.fc0(x0 + (x0 > 0).sum(-1, True, dtype=torch.bool))", [9, 32]),
     "a maximum's gradient in bf16": case(
         "self.fc1((lambda h: h - 0.1 * h.abs().amax(-1, True))(self.fc0(x0).tanh() * x1))",

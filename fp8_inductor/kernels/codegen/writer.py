@@ -157,7 +157,7 @@ class Writer(Signature):
             for source, start in zip(rest, starts[1:], strict=True):
                 text = f"tl.where(row < {source.top}, {text}, {start})"
             return f"tl.load({text} + {self.column}, row_ok & {self.column_ok})"
-        is_pieced = bool(rest or first.width)
+        is_pieced = value.columns and bool(rest or first.width)
         for source in value.detail if self.span and is_pieced else ():
             piece = range(source.start, source.start + self.layouts[source.index].sizes[-1])
             if self.span and self.span[0] in piece and self.span[-1] in piece:

@@ -20,7 +20,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.formats import E4M3, Format
 from fp8_inductor.passes.graph.builder import SERVES, Builder
-from fp8_inductor.passes.graph.nodes import aten, is_backward, is_checkpointed, same, shape, value
+from fp8_inductor.passes.graph.nodes import Size, aten, hint, is_backward, is_checkpointed, same, shape, value
 from fp8_inductor.passes.graph.transaction import detach
 from fp8_inductor.passes.match.linears import Linear, Matmul, Matrix, bias, stored_weight
 from fp8_inductor.passes.plan.decision import Decision
@@ -41,6 +41,13 @@ def _builder(matmul: Matmul, rule: str) -> Builder:
 
 def _as_e4m3(build: Builder, data: fx.Node) -> fx.Node:
     return data if value(data).dtype == E4M3 else build(aten.view.dtype, data, E4M3)
+
+
+def _without_padding(build: Builder, operand: Operand, width: Size) -> Operand:
+    """A matrix that lay by columns was padded as it was transposed, and a weight gradient would keep that padding."""
+    if hint(width) == hint(shape(operand.data)[-1]):
+        return operand
+    return Operand(build(aten.slice.Tensor, operand.data, -1, 0, int(width)), operand.scale, operand.format)
 
 
 def _scaled_mm(
@@ -181,6 +188,8 @@ class Rewriter:
         x = self.wgrad_input(*group[0])
         operands = [x, *(self.grad(*pair) for pair in group)]
         build = _builder(group[-1][1], "transpose bytes")
+        widths = [group[0][0].linear.sizes[2], *(decision.linear.sizes[1] for decision, _ in group)]
+        operands = [_without_padding(build, *pair) for pair in zip(operands, widths, strict=True)]
         # A single token's scale is its tensor's already.
         if any(operand.format.block != "tensor" for operand in operands) and not same(shape(x.data)[-2], 1):
             rows = [*sizes_of(build, x.data)[:-1], 1]
