@@ -61,7 +61,8 @@ def sharded(model, mesh, gathered):
 
 def batch(step, rank, mesh):
     """One rank's tokens, and a target that can be learnt. With a gradient for the tokens, all blocks share a graph."""
-    tokens = TOKENS * (5 if mesh.size() == 1 else 1)  # The loss of one rank's few tokens would be mostly noise.
+    # On a few hundred tokens, rounding alone can take one rank's losses 0.1% apart.
+    tokens = TOKENS * ({"cpu": 5, "cuda": 20}[mesh.device_type] if mesh.size() == 1 else 1)
     x = torch.randn(tokens, WIDTH, generator=torch.Generator().manual_seed(step * mesh.size() + rank))
     x = x.to(mesh.device_type).bfloat16().float()
     return x.requires_grad_(), (x + x.flip(-1).abs()).detach()
