@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import fp8_inductor
+from bench.plans import table_row
 from tests.real_size.__main__ import main
 from tests.real_size.layers import LAYERS
 from tests.real_size.runs import RUNS, SETTINGS, build, plans
@@ -84,6 +85,11 @@ def test_a_copy_of_a_traced_graph_gets_the_plan_that_explain_gives():
     layer, kwargs = build("vit_large", "train_16384")
     explained = fp8_inductor.explain(layer, kwargs=kwargs, options=SETTINGS["forced"], train=True).to_dict()
     assert plans("vit_large", "train_16384")["forced"]["matmuls"] == explained["matmuls"]
+
+
+@pytest.mark.xdist_group("vit_large-train_16384")
+def test_the_manuals_table_has_todays_plan():
+    assert table_row("vit_large") in (Path(__file__).parents[2] / "docs/models.md").read_text().splitlines()
 
 
 def test_the_command_writes_scales_joins_and_kernels(tmp_path):
