@@ -37,7 +37,9 @@ FOUND = {
         options={**PROVEN, "fp8.roles": ["dgrad", "wgrad"]},
     ),
     "an odd width in an input that lies by columns": case("x0.T @ x1.T", [140, 27], [144, 140]),
-    "an odd width in a gradient that lies by columns": case("(x1 @ x0.T).T.tanh() @ x2", [27, 48], [140, 48], [140, 140]),
+    "an odd width in a gradient that lies by columns": case(
+        "(x1 @ x0.T).T.tanh() @ x2", [27, 48], [140, 48], [140, 140]
+    ),
     "a number inside a piece of a concatenation": case(
         "torch.cat([x0, x0 * x1], -1) @ x2.T",
         [16, 144],
