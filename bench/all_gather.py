@@ -6,6 +6,7 @@ Each contender has a process of its own. They compile side by side, and then tak
 import os
 import statistics
 import tempfile
+import time
 from multiprocessing.synchronize import Barrier
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.profiler import ProfilerActivity, profile
 
 import fp8_inductor
 from bench.card import Card
@@ -51,12 +53,21 @@ def contend(gathered: int, folder: Path, barrier: Barrier) -> None:
         torch.cuda.reset_peak_memory_stats()
         ms = statistics.median(card.elapsed_ms(lambda: [step() for _ in range(3)]) / 3 for _ in range(5))
         peak = torch.cuda.max_memory_allocated() / 2**20
+        began = time.perf_counter()
+        step()
+        host_ms = (time.perf_counter() - began) * 1e3
+        card.synchronize()
+        with profile(activities=[ProfilerActivity.CUDA]) as trace:
+            step()
+            card.synchronize()
+    barrier.wait(600)  # What follows uses the card too.
+    kernel_ms = sum(event.device_time_total for event in trace.key_averages()) / 1e3
     rows = [row for row in fp8_inductor.report().to_dict()["matmuls"] if row["fp8"]]
     cast = sum(row["operands"][1]["producer"] != "gathered" for row in rows if row["role"] == "forward")
-    with torch.no_grad():
-        digest = int(model(x).view(torch.int16).sum())
+    digest = int(model(x).detach().view(torch.int16).sum())
     print(
-        f"{card.name()}, {'with' if gathered else 'without'} the FP8 gather: {ms:.1f} ms, peak {peak:.0f} MiB, "
+        f"{card.name()}, {'with' if gathered else 'without'} the FP8 gather: {ms:.1f} ms, "
+        f"kernels {kernel_ms:.1f} ms, host {host_ms:.1f} ms, peak {peak:.0f} MiB, "
         f"{len(rows)} matmuls in FP8, {cast} weights cast in forward, sum of the output's bits {digest}",
         flush=True,
     )
