@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fp8_inductor
+from fp8_inductor.weights.hub import files
 from fp8_inductor.weights.hub.converting import Converter
 from tests.support.blocks import store_in_blocks
 from tests.weights import checkpoints
@@ -48,6 +49,15 @@ def test_the_tokenizers_files_come_along_and_no_others(cli, source, tmp_path):
     assert contents(tmp_path).keys() == {"config.json", "model.safetensors", *others}
 
 
+def test_the_other_files_need_not_lie_beside_the_weights(cli, source, tmp_path):
+    """As in the Hub's cache, where each commit has a folder."""
+    small().save_pretrained("apart")
+    (tmp_path / "apart" / "config.json").unlink()
+    with mock.patch.object(files, "_find", return_value=([tmp_path / "apart" / "model.safetensors"], {})):
+        cli("quantize", source, "fp8")
+    assert {"config.json", "tokenizer.json"} <= contents(tmp_path / "fp8").keys()
+
+
 @pytest.mark.pretrained
 def test_it_takes_a_name_on_the_hub(cli):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -56,6 +66,14 @@ def test_it_takes_a_name_on_the_hub(cli):
     assert fp8_inductor.from_pretrained("fp8").model.layers[29].mlp.up_proj.weight.any()
     chat = [{"role": "user", "content": "Hello"}]
     assert ours.apply_chat_template(chat) == theirs.apply_chat_template(chat)
+
+
+@pytest.mark.pretrained
+def test_a_hub_that_cannot_list_the_files_leaves_no_model_without_its_tokenizer(cli, tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    with mock.patch("huggingface_hub.HfApi.list_repo_tree", side_effect=ConnectionError("the Hub is down")):
+        assert "the Hub is down" in cli("quantize", name, "fp8", status=2).output
+    assert not (tmp_path / "fp8").exists()
 
 
 def test_it_overwrites_nothing(cli, source, tmp_path):

@@ -105,19 +105,29 @@ class Converter:
         save_file(shard, file, {"format": "pt"})
         return dict.fromkeys(shard, file.name)
 
+    def _listing(self) -> list[str]:
+        from huggingface_hub import is_offline_mode, list_repo_files
+
+        if not Path(self._opened.name).is_dir() and not is_offline_mode():
+            # Not `snapshot_download`: if the Hub fails, that returns whatever is cached, which may lack the tokenizer.
+            return list_repo_files(self._opened.name, revision=self._opened.hub.get("revision"))
+        source = self._fetch("config.json").parent
+        found = [file for depth in ("*", "*/*") for file in source.glob(depth) if file.is_file()]
+        return [file.relative_to(source).as_posix() for file in found]
+
+    def _fetch(self, name: str) -> Path:
+        from transformers.utils import cached_file
+
+        return Path(str(cached_file(self._opened.name, name, **self._opened.hub)))
+
     def _copy_other_files(self, folder: Path) -> None:
-        from huggingface_hub import snapshot_download
         from huggingface_hub.utils import filter_repo_objects
 
-        source = self.files.paths[0].parent
-        for patterns in ((_COPIED, _NOT_COPIED), (_TEMPLATES, None)):
-            wanted: dict[str, Any] = dict(zip(("allow_patterns", "ignore_patterns"), patterns, strict=True))
-            if not Path(self._opened.name).is_dir():
-                snapshot_download(self._opened.name, **wanted, **self._opened.hub)
-            found = [file for depth in ("*", "*/*") for file in source.glob(depth) if file.is_file()]
-            for name in filter_repo_objects([file.relative_to(source).as_posix() for file in found], **wanted):
+        listing = self._listing()
+        for allowed, ignored in ((_COPIED, _NOT_COPIED), (_TEMPLATES, None)):
+            for name in filter_repo_objects(listing, allow_patterns=allowed, ignore_patterns=ignored):
                 (folder / name).parent.mkdir(exist_ok=True)
-                shutil.copyfile(source / name, folder / name)
+                shutil.copyfile(self._fetch(name), folder / name)
 
     def write(self, folder: Path, shard_size: int, advance: Callable[[], None] = lambda: None) -> int:
         """Calls `advance` after each of `files.shapes`, and returns the tensors' size in bytes."""
@@ -131,7 +141,7 @@ class Converter:
             max_shard_size=shard_size,
         )
         size = sum(map(self._size, self.files.shapes))
-        config = json.loads(self.files.paths[0].with_name("config.json").read_bytes())
+        config = json.loads(self._fetch("config.json").read_bytes())
         with _filling(folder) as unfinished:
             self._copy_other_files(unfinished)
             listed: dict[str, str] = {}
