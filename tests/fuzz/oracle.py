@@ -16,6 +16,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from triton.compiler.errors import CompilationError
 
 import fp8_inductor
 from fp8_inductor.kernels.ops import grouped_scaled_mm
@@ -128,6 +129,8 @@ class _Trial:
 
 def _crash(error):
     error = getattr(error, "inner_exception", error)
+    while isinstance(error, CompilationError) and isinstance(error.__cause__, CompilationError):
+        error = error.__cause__  # Triton wraps it once for each call on the way
     frame = traceback.extract_tb(error.__traceback__)[-1:] or [traceback.FrameSummary("", 0, "")]
     kind = f"{type(error).__name__} in {Path(frame[0].filename).name}, {frame[0].name}"
     return Verdict("flagged", kind, " ".join(str(error).split())[:400])

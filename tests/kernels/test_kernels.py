@@ -92,7 +92,9 @@ def test_a_norm_and_its_backward_are_one_kernel_each():
     left = [node for node in graphs.ran if "sum" in str(node.target) or "var_mean" in str(node.target)]
     assert not left
     # In backward, one kernel makes the residual's gradient, its cast, and the sums for gamma, beta and the bias.
-    assert max(source.count("tl.store") for source in graphs.sources if "fp8_rows" in source) == 6
+    # Programs that share a launch are counted apart.
+    programs = [part for source in graphs.sources if "fp8_rows" in source for part in source.split("def ")]
+    assert max(program.count("tl.store") for program in programs) == 6
 
 
 def test_linears_that_share_few_tokens_share_a_launch():

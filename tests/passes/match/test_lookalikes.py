@@ -11,7 +11,7 @@ import fp8_inductor
 from tests.support.cases import TOKENS, assert_all_fp8, fp8, matmuls, operand
 from tests.support.lockstep import through_kernels
 from tests.support.programs import Lambda, tokens
-from tests.support.yardstick import assert_close, error, step
+from tests.support.yardstick import Dithered, assert_close, error, step
 
 W = 64
 WHERE = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -68,7 +68,12 @@ def test_a_kernel_takes_in_only_what_it_can_compute(name, where):
     else:
         got = step(fp8(model), model, x)
     assert_all_fp8()
-    assert 0.02 < worst_error(got, step(model, model, x)) < 0.1
+    want, limit = step(model, model, x), 0.1
+    for seed in range(20):  # Three linears deep, some of the yardstick's own roundings pass 0.1.
+        with Dithered(seed):
+            rounded = step(model, model, x)
+        limit = max(limit, worst_error(rounded, want))
+    assert 0.02 < worst_error(got, want) < limit < 0.15
 
 
 def recurrent(m, x):
