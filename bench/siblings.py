@@ -13,6 +13,7 @@ from bench import pool
 from bench.results import Row
 from fp8_inductor.kernels.launch.eager import EagerLauncher, race
 from fp8_inductor.kernels.matmul import summed, sweep
+from fp8_inductor.kernels.ops import ScaledMatmul
 
 # Tokens, the input's width, and each sibling's output's.
 CASES = [
@@ -29,7 +30,8 @@ def prepare(tokens: int, depth: int, widths: tuple[int, ...]) -> Callable[[], li
     for term in terms:
         term[3].fill_(term[3].max())
     host = EagerLauncher(x.device)
-    (total,) = summed.run([tensor for term in terms for tensor in term], host, torch.bfloat16)
+    likes = [ScaledMatmul(*term, None, torch.bfloat16, True) for term in terms]
+    (total,) = summed.run([tensor for term in terms for tensor in term], host, likes, [])
     host()
     want = torch.stack([sweep.library(*term) for term in terms]).sum(0, dtype=torch.float32)
     if not (total - want).norm() <= 0.02 * want.norm():

@@ -92,6 +92,9 @@ transpose = define(reference.transpose, "(Tensor q, bool rows_too=False) -> Tens
 align = define(reference.align, "(Tensor input_scale, Tensor[] grad_scales) -> Tensor[]", _fake_align)
 scaled_mm = define(reference.scaled_mm, MATMUL_SIGNATURE, fake_scaled_mm)
 add_products = define(reference.add_products, "(Tensor[] products) -> Tensor")
+add_updates = define(
+    reference.add_updates, "(Tensor product, Tensor[] lefts, Tensor[] rights, float[] factors) -> Tensor"
+)
 grouped_scaled_mm = define(
     reference.grouped_scaled_mm,
     f"({_OPERANDS}, Tensor ends, bool fast, {_BLOCKS}) -> Tensor",

@@ -149,6 +149,12 @@ def add_products(products: Sequence[Tensor]) -> Tensor:
     return sum(products[1:], products[0])
 
 
+def add_updates(product: Tensor, lefts: Sequence[Tensor], rights: Sequence[Tensor], factors: Sequence[float]) -> Tensor:
+    """A `scaled_mm` or an `add_products` that nothing else uses, plus each (left x factor) @ right."""
+    updates = ((left * factor) @ right for left, right, factor in zip(lefts, rights, factors, strict=True))
+    return sum(updates, product.float()).to(product.dtype)
+
+
 def snapshot(x: Tensor) -> Tensor:
     """A clone that the compiler cannot take for needless, as it does even where `x` is changed afterwards."""
     return x.clone()

@@ -19,6 +19,7 @@ from fp8_inductor.passes.graph.inputs import Input, find_weights, is_subgraph, l
 from fp8_inductor.passes.graph.nodes import is_backward, is_tensor, value
 from fp8_inductor.passes.graph.transaction import transaction
 from fp8_inductor.passes.lower.choose import KERNEL, choose_kernels
+from fp8_inductor.passes.lower.updates import add_updates_in_matmuls
 from fp8_inductor.passes.plan.decision import Decision
 from fp8_inductor.passes.plan.describe import describe_left
 from fp8_inductor.passes.plan.devices import target_for
@@ -99,7 +100,9 @@ class Driver:
         return (None if self.only_plans else card_of(device)) or target_for(device, self.options)
 
     def choose_kernels(self, graph: fx.Graph) -> None:
-        choose_kernels(graph, self.target_of, self.options.picker(), joint=True)
+        picker = self.options.picker()
+        add_updates_in_matmuls(graph, self.target_of, picker, self.options.force)
+        choose_kernels(graph, self.target_of, picker, joint=True)
         chosen: dict[str, KernelChoice] = {
             name: node.meta[KERNEL] for node in graph.nodes if KERNEL in node.meta for name in node.meta[SERVES]
         }

@@ -165,6 +165,25 @@ def adapted(rank=4):
     return Lambda(lambda m, x: (m.base(x) + x @ m.a @ m.b * 0.3).tanh(), **parts), [tokens(2, 32, 64)]
 
 
+def adapted_siblings():
+    """LoRA as peft spells it, on a stored pair with odd ranks, and on a plain linear with a bias."""
+
+    def forward(m, x):
+        def lora(name, x):
+            a, b = getattr(m, f"{name}_a"), getattr(m, f"{name}_b")
+            return getattr(m, name)(x) + F.linear(F.linear(x, a), b) * 0.3
+
+        return x + lora("down", F.silu(lora("gate", x)) * lora("up", x))
+
+    parts = {}
+    for name, inputs, outputs, rank in (("gate", 80, 272, 4), ("up", 80, 272, 20), ("down", 272, 80, 16)):
+        parts[name] = linear(inputs, outputs, name == "down").bfloat16().requires_grad_(False)
+        parts |= {f"{name}_a": torch.randn(rank, inputs) / inputs**0.5, f"{name}_b": torch.randn(outputs, rank) / 4}
+    model = Lambda(forward, **parts).bfloat16()
+    fp8_inductor.quantize_weights(model, skip=["down"])
+    return model, [tokens(2, 75, 80).detach().bfloat16().requires_grad_()]
+
+
 def experts():
     return Lambda(lambda m, x: torch.bmm(x, m.w), w=torch.randn(3, 48, 32)), [tokens(3, 21, 48)]
 
@@ -224,6 +243,7 @@ PROGRAMS = {
     "stored_blocks": Case(lambda: in_bfloat16(stored_blocks), ("fp8_rows", "fp8_tiles"), _AS_EAGER_ROUNDS, True),
     "experts": Case(experts),
     "adapted": Case(adapted, ("fp8_rows",), dynamic=True),
+    "adapted_siblings": Case(adapted_siblings, ("fp8_mm_sum",), {**_AS_EAGER_ROUNDS, "fp8.target": "h200"}, True),
     "concatenated": Case(parallel_branches, dynamic=True),
     "concatenated_chunks": Case(lambda: in_bfloat16(parallel_branches, 208, 400), options=_AS_EAGER_ROUNDS),
     "padded": Case(lambda: swiglu_block(64, 172)),

@@ -127,15 +127,25 @@ class _Fusion:
                     self.graph.erase_node(source)
 
     def sums(self) -> None:
+        """A sum that partitioning has parted from a matmul is left to its reference."""
+        for node in self.present(ops.add_updates):
+            args: Any = node.args
+            product, lefts, rights, factors = args
+            inner = product.all_input_nodes if product.target is ops.add_products else []
+            updates = [matrix for pair in zip(lefts, rights, strict=True) for matrix in pair]
+            self._sum([node, product, *inner], inner or [product], updates, factors)
         for node in self.present(ops.add_products):
-            terms = node.all_input_nodes
-            if all(term.meta[KERNEL].kernel == table.SUMMED for term in terms):
-                inputs = [operand for term in terms for operand in arguments(term)[:4]]
-                blocks = [arguments(term).a_block for term in terms]
-                kernel = functools.partial(summed.run, dtype=value(node).dtype, blocks=blocks)
-                self._launch(kernel, inputs, range(len(inputs)), [node])
-                for old in (node, *terms):
-                    self.graph.erase_node(old)
+            self._sum([node, *node.all_input_nodes], node.all_input_nodes, [], [])
+
+    def _sum(self, olds: list[fx.Node], terms: list[fx.Node], updates: list[fx.Node], factors: list[float]) -> None:
+        are_ours = all(term.target is ops.scaled_mm and term.meta[KERNEL].kernel == table.SUMMED for term in terms)
+        if are_ours and all(len(old.users) == 1 for old in olds[1:]):
+            likes = [arguments(term) for term in terms]
+            inputs = [operand for like in likes for operand in like[:5] if operand]
+            kernel = functools.partial(summed.run, likes=likes, factors=factors)
+            self._launch(kernel, inputs + updates, range(len(inputs)), olds[:1])
+            for old in olds:
+                self.graph.erase_node(old)
 
     def casts(self) -> None:
         finder = RegionFinder(self.rank, set(self.matmuls(table.WRITES_FP8)).__contains__)

@@ -27,15 +27,15 @@ from fp8_inductor.passes.graph.nodes import (
 )
 from fp8_inductor.passes.match.linears import MATMULS, Linear, Matmul, bias
 
-_MOST_SIBLINGS = 3
+MOST_SIBLINGS = 3
 
 
 def groups(linears: Sequence[Linear], key: Callable[[Linear], Hashable | None]) -> Iterator[list[Linear]]:
     """Runs of two or more linears with the same key, other than None."""
     for shared, run in itertools.groupby(linears, key):
         members = list(run) if shared is not None else []
-        for first in range(0, len(members) - 1, _MOST_SIBLINGS):
-            yield members[first : first + _MOST_SIBLINGS]
+        for first in range(0, len(members) - 1, MOST_SIBLINGS):
+            yield members[first : first + MOST_SIBLINGS]
 
 
 def views_and_readers(node: fx.Node) -> tuple[list[fx.Node], list[fx.Node]]:
@@ -77,7 +77,7 @@ def forward_kind(linear: Linear, weights: Collection[fx.Node]) -> Hashable | Non
     return value(linear.node).dtype, value(origin(weight)).dtype, vector is None, *checkpoint
 
 
-def _is_sum(node: fx.Node) -> bool:
+def is_sum(node: fx.Node) -> bool:
     """Of two tensors like itself."""
     if node.target is not aten.add.Tensor or node.kwargs or len(node.all_input_nodes) != 2:
         return False
@@ -93,7 +93,7 @@ def _only_user(node: fx.Node) -> fx.Node | None:
 def as_term(node: fx.Node) -> tuple[fx.Node, fx.Node] | None:
     """If a result is only ever added to something: the result as it is added, reshaped or widened, and that sum."""
     while user := _only_user(node):
-        if _is_sum(user):
+        if is_sum(user):
             return node, user
         widens = user.target is CONVERT and value(user).dtype.itemsize > value(node).dtype.itemsize
         if not (widens and value(user).dtype.is_floating_point) and user.target not in RESHAPES:
@@ -108,6 +108,6 @@ def dgrad_kind(linear: Linear, matmul: Matmul) -> Hashable | None:
     if term is None:
         return None
     whole = term[1]
-    while (user := _only_user(whole)) and _is_sum(user):
+    while (user := _only_user(whole)) and is_sum(user):
         whole = user
     return whole, value(matmul.node).dtype

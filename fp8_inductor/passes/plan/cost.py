@@ -103,12 +103,17 @@ def epilogue_pays(shape: tuple[int, int, int], role: str, stored: bool, target: 
 
 def joining_pays(works: Sequence[Work], role: str, target: Target) -> bool:
     """Whether siblings' matmuls in a role should run as one."""
-    seconds = sum(2 * work.tokens * work.outputs * work.inputs for work in works) / (target.bf16_flops * _FP8_SPEEDUP)
+    shape = works[0].tokens, works[0].inputs, sum(work.outputs for work in works)
     if role == "forward":
-        return seconds < _LONGEST_JOINED
+        return 2 * math.prod(shape) / (target.bf16_flops * _FP8_SPEEDUP) < _LONGEST_JOINED
+    return summing_pays(shape, len(works), works[0].itemsize, target)
+
+
+def summing_pays(shape: tuple[int, int, int], terms: int, itemsize: int, target: Target) -> bool:
+    """Whether the terms of a sum should share an accumulator. `shape` is that of its FP8 matmuls, end to end."""
     # Each term but one is no longer written and read again. Our tile is larger, and may leave more of the card idle.
-    rows, columns = works[0].tokens, works[0].inputs
-    saved = (len(works) - 1) * (_MATMUL_SECONDS + 2 * rows * columns * works[0].itemsize / target.bandwidth)
+    (rows, columns, _), seconds = shape, 2 * math.prod(shape) / (target.bf16_flops * _FP8_SPEEDUP)
+    saved = (terms - 1) * (_MATMUL_SECONDS + 2 * rows * columns * itemsize / target.bandwidth)
     waves = -(-rows // summed.TILE.m) * -(-columns // summed.TILE.n) / target.multiprocessors
     slowdown = math.ceil(waves) / (math.ceil(2 * waves) / 2) * (1 + _LIBRARY_LEAD_ON_SUMS)
     return saved > (slowdown - 1) * seconds

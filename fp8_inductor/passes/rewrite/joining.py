@@ -63,15 +63,20 @@ def results(
     return chosen
 
 
+def leave_out(term: fx.Node) -> None:
+    """Takes a term out of the sum that is its only user."""
+    (total,) = term.users
+    total.replace_all_uses_with(next(other for other in total.all_input_nodes if other is not term))
+    detach(total)
+
+
 def add_up(matmuls: Sequence[fx.Node]) -> None:
     """Adds results that are terms of one sum to each other first, in an op that one kernel can stand for."""
     *others, last = matmuls
     for matmul in others:
         found = as_term(matmul)
         assert found is not None
-        term, total = found
-        total.replace_all_uses_with(next(other for other in total.all_input_nodes if other is not term))
-        detach(total)
+        leave_out(found[0])
     users = list(last.users)
     joined = Builder(last, "sum input gradients")(ops.add_products, list(matmuls))
     for user in users:

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fp8_inductor
-from fp8_inductor.kernels import reference
+from fp8_inductor.kernels import ops, reference
 from fp8_inductor.kernels.formats import E4M3
 from fp8_inductor.kernels.launch.eager import EagerLauncher
 from fp8_inductor.kernels.matmul import summed
@@ -181,7 +181,8 @@ def test_a_sum_keeps_each_terms_own_scales(name, where):
         terms.append([*reference.quantize_rows(g, pow2=True), reference.cast(w, scale, E4M3), scale])
     terms[0][1][3] = float("nan")
     host = InterpreterLauncher({}, []) if where == "cpu" else EagerLauncher(torch.device("cuda", 0))
-    (got,) = summed.run([tensor for term in terms for tensor in term], host, torch.float32, ["row"] * len(terms))
+    likes = [ops.ScaledMatmul(*term, None, torch.float32, True, "row", "tensor") for term in terms]
+    (got,) = summed.run([tensor for term in terms for tensor in term], host, likes, [])
     if where == "cuda":
         host()
     want = sum(reference.scaled_mm(*term, None, torch.float32, True, "row", "tensor") for term in terms)
