@@ -4,6 +4,7 @@ Compared only at the end, a last bit's difference would grow with every cast, un
 """
 
 import copy
+import operator
 from unittest import mock
 
 import sympy
@@ -138,6 +139,8 @@ class _Lockstep(_Kernels):
             self.ours = {}
         if launch is None and getattr(node.target, "__name__", "") != "fp8_mm":
             return result
+        if "position" not in node.meta:  # partial sums, which are checked as their total
+            return result
         want = self.want[node.meta["position"]]
         assert (result.shape, result.dtype) == (want.shape, want.dtype)
         self.ours[node.meta["position"]], got = result, result.float()
@@ -152,7 +155,10 @@ class _Lockstep(_Kernels):
 
     def _sensitivity(self, node, launch):
         """How far the last bits of the steps inside a kernel move its result: far, if a sum cancels."""
-        given = [source.meta["position"] for source in launch.all_input_nodes if "position" in source.meta]
+        partials = [source for source in launch.all_input_nodes if source.target is operator.getitem]
+        earlier = [each.args[0] for each in partials if "position" not in each.meta]
+        sources = [source for each in (launch, *earlier) for source in each.all_input_nodes]
+        given = [source.meta["position"] for source in sources if "position" in source.meta]
         position, generator = node.meta["position"], torch.Generator().manual_seed(0)
         draws = (self.want.jittered(position, given, generator) for _ in range(8))
         return max(_distance(draw.float(), self.want[position].float()) for draw in draws)

@@ -159,6 +159,16 @@ def parallel_branches(left=48, right=144):
     return Lambda(forward, **parts, gain=torch.randn(32), out=linear(left + right + 32, 64)), [tokens(2, 21, 64)]
 
 
+def stacked_heads():
+    """As in timm's attention. Two of the three gradients lie by tokens, and the third by heads."""
+
+    def forward(m, x):
+        q, k, v = m.qkv(x).view(*x.shape[:2], 3, 2, 24).permute(2, 0, 3, 1, 4).unbind()
+        return (q * k.sigmoid()).transpose(1, 2).flatten(2) + (v @ v.mT @ v).sum(1).repeat(1, 1, 2) / 99
+
+    return Lambda(forward, qkv=linear(32, 144)), [tokens(2, 21, 32)]
+
+
 def adapted(rank=4):
     """LoRA on a frozen linear."""
     parts = {"base": linear(64, 64).requires_grad_(False), "a": torch.randn(64, rank) / 8, "b": torch.randn(rank, 64)}
@@ -244,6 +254,7 @@ PROGRAMS = {
     "experts": Case(experts),
     "adapted": Case(adapted, ("fp8_rows",), dynamic=True),
     "adapted_siblings": Case(adapted_siblings, ("fp8_mm_sum",), {**_AS_EAGER_ROUNDS, "fp8.target": "h200"}, True),
+    "stacked_heads": Case(stacked_heads, dynamic=True),
     "concatenated": Case(parallel_branches, dynamic=True),
     "concatenated_chunks": Case(lambda: in_bfloat16(parallel_branches, 208, 400), options=_AS_EAGER_ROUNDS),
     "padded": Case(lambda: swiglu_block(64, 172)),

@@ -79,6 +79,7 @@ class Output:
     kind: str  # "full", "row", "column", "scalar", "transposed" or "column_sum"
     shape: tuple[Extent, ...]  # a matrix in FP8 may be larger than its values, and is then padded with zeros
     dtype: torch.dtype
+    waits: bool = False  # a column sum's last step is left to a later launch, which serves several
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,8 @@ from fp8_inductor.internals import inductor_config, stable_topological_sort
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.cards.targets import Target
 from fp8_inductor.kernels.cast import align, largest_scale, rowwise, side_by_side, tiled
-from fp8_inductor.kernels.codegen.program import Launcher
+from fp8_inductor.kernels.codegen import column_sums
+from fp8_inductor.kernels.codegen.program import Launcher, Program
 from fp8_inductor.kernels.launch.inductor import InductorLauncher, as_lowering, dense, in_memory, tunes_casts
 from fp8_inductor.kernels.matmul import epilogue, lowering, streaming, summed, table, torch_mm
 from fp8_inductor.passes.graph.builder import fake_mode
@@ -31,7 +32,9 @@ from fp8_inductor.passes.lower.merging import merged_launches
 from fp8_inductor.passes.lower.outputs import result_of
 from fp8_inductor.passes.lower.portable import inline
 from fp8_inductor.passes.lower.regions import ROOTS, Region, RegionFinder
+from fp8_inductor.passes.lower.stacks import concatenate_stacks
 from fp8_inductor.passes.lower.translate import translate
+from fp8_inductor.passes.lower.waiting import MOST_SUMS, WaitingSum, set_aside, waiting_sums
 
 Kernel = Callable[[Sequence[Any], Launcher], list[Any]]
 _GAP = 1 << 20  # between ranks, so that a new node seldom has to push its users along
@@ -58,8 +61,7 @@ class _Written(NamedTuple):
     kind: Hashable | None  # equal for those that can share a launch
 
 
-def _kernel_for(region: Region, target: Target) -> _Written:
-    program, inputs = translate(region)
+def _kernel_for(region: Region, program: Program, inputs: list[fx.Node], target: Target) -> _Written:
     packed = [index for dot in program.values("dot") for index in dot.detail]
     stacks = [load.detail for load in program.values("load") if load.detail[-1].top]
     packed += [source.index for sources in stacks for source in sources]
@@ -79,6 +81,7 @@ class _Fusion:
         self.graph, self.device, self.target = graph, device, target
         self.rank = {node: position * _GAP for position, node in enumerate(graph.nodes)}
         self.written: dict[fx.Node, _Written] = {}  # by launch
+        self.waiting: list[WaitingSum] = []
 
     def present(self, *targets: Any) -> list[fx.Node]:
         nodes = (node for node in self.graph.nodes if node.target in targets and node.users)
@@ -115,8 +118,14 @@ class _Fusion:
     def replace(self, region: Region) -> None:
         region.check()
         results = [result_of(node, region.domain) for node in region.outputs]
-        written = _kernel_for(region, self.target)
-        self.written[self._launch(written.kernel, written.inputs, written.packed, results)] = written
+        program, inputs = translate(region)
+        program = waiting_sums(program, results)
+        written = _kernel_for(region, program, inputs, self.target)
+        launch = self._launch(written.kernel, written.inputs, written.packed, results)
+        self.written[launch] = written
+        for waiting in set_aside(launch, program):
+            self.waiting.append(waiting)
+            self.rank[waiting.total] = self.rank[waiting.partials] + 1
         in_pieces = [node for piece in region.pieces.values() for node in piece.members]
         for node in reversed(dict.fromkeys([*sorted(in_pieces, key=self.rank.__getitem__), *region.members, *results])):
             sources = node.all_input_nodes
@@ -180,6 +189,12 @@ class _Fusion:
             inputs = [mm.a, mm.a_scale, *(each for node in group for each in arguments(node)[2:5] if each)]
             self._launch(functools.partial(streaming.run, tile=tile, like=mm), inputs, range(len(inputs)), group)
 
+    def column_sums(self) -> None:
+        waiting = sorted(self.waiting, key=lambda each: self.rank[each.partials])
+        for first in range(0, len(waiting), MOST_SUMS):
+            partials, totals, outputs = map(list, zip(*waiting[first : first + MOST_SUMS], strict=True))
+            self._launch(functools.partial(column_sums.run, outputs=outputs), partials, (), totals)
+
     def _hoist(self, node: fx.Node, user: fx.Node) -> None:
         """Moves a view, and any that it is made from, up before a launch that now reads it."""
         if node > user:
@@ -229,6 +244,8 @@ def fuse(graph: fx.Graph, target_of: Callable[[torch.device], Target | None], pi
             continue
         if picker.own_kernels and not inductor_config.emulate_precision_casts:
             scale_in_thin_matmuls(graph, device)
+        if picker.own_kernels:
+            concatenate_stacks(graph, device)
         fusion = _Fusion(graph, device, target)
         if picker.own_kernels:
             fusion.sums()
@@ -236,6 +253,7 @@ def fuse(graph: fx.Graph, target_of: Callable[[torch.device], Target | None], pi
             fusion.largest_scales()
             fusion.epilogues()
             fusion.streams()
+            fusion.column_sums()
             stable_topological_sort(graph)
             fusion.alignments()
             if not tunes_casts():  # under which each cast finds a config of its own
