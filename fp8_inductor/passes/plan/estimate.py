@@ -12,7 +12,10 @@ _TRAFFIC = 1.5
 
 def _seconds(work: cost.Work, target: Target, role: str, fp8: bool) -> float:
     elements = work.batch * work.tokens * (work.inputs / work.siblings + work.outputs)
-    return cost.role_cost(work, target, role, fp8)[0] + _TRAFFIC * elements * work.itemsize / target.bandwidth
+    moved = _TRAFFIC * elements * work.itemsize
+    if fp8 and role == "forward" and work.fused_input:  # Its producer writes bytes.
+        moved -= work.batch * work.tokens * work.inputs / work.siblings * (work.itemsize - 1)
+    return cost.role_cost(work, target, role, fp8)[0] + moved / target.bandwidth
 
 
 def of_matmul(work: cost.Work, target: Target, role: str, fp8: bool, remedy: str, storable: bool) -> Estimate:

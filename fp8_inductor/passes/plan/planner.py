@@ -16,7 +16,7 @@ from fp8_inductor.names import matches
 from fp8_inductor.options import Options
 from fp8_inductor.passes.bound import Prover
 from fp8_inductor.passes.graph.inputs import Input
-from fp8_inductor.passes.graph.nodes import hint, identity, is_pointwise, origin, shape, value
+from fp8_inductor.passes.graph.nodes import hint, identity, is_pointwise, op, origin, shape, value
 from fp8_inductor.passes.match import siblings
 from fp8_inductor.passes.match.linears import Linear, Matmul, stored_block, stored_weight
 from fp8_inductor.passes.match.producers import producer
@@ -111,7 +111,7 @@ class Planner:
             itemsize=value(linear.node).dtype.itemsize,
             stored=stored_weight(linear) is not None,
             trainable=_is_trainable(linear),
-            fused_input=is_pointwise(origin(linear.input.node)),
+            fused_input=is_pointwise(source := origin(linear.input.node)) or op(source) == "cat",
             siblings=self._siblings[identity(linear.input.node)],
             looped=linear.is_batched and not has_template,
         )

@@ -5,9 +5,11 @@ import torch
 
 from fp8_inductor.kernels.codegen.functions import name_of
 from fp8_inductor.passes.lower import merging
+from tests.support.cases import GRADIENT_LIMIT, in_fp64
 from tests.support.forwards import programs_of
 from tests.support.lockstep import through_kernels
-from tests.support.programs import Case, Lambda, linear, tokens
+from tests.support.programs import Case, Lambda, linear, stacked_heads, tokens
+from tests.support.yardstick import error
 
 
 def parts_of_each_launch(**options):
@@ -47,3 +49,21 @@ def test_a_launch_has_only_so_many_parts():
 @pytest.mark.parametrize(("between", "groups"), [(torch.ops.aten.neg.default, 1), (torch.ops.aten.neg_.default, 0)])
 def test_no_launch_moves_up_past_a_write(between, groups):
     assert len(merging.merged_launches(*chain(torch.abs, between, torch.abs))) == groups
+
+
+def test_the_gradients_of_all_biases_are_finished_in_one_launch_and_in_their_own_dtype():
+    model = Lambda(lambda m, x: m.b(m.a(x).sin()).sin(), a=linear(64, 144), b=linear(144, 48))
+    x = tokens(70, 64)
+    with through_kernels(in_step=False) as graphs, torch.autocast("cpu", torch.bfloat16):
+        got = Case(None, options={"fp8.scaling": "rowwise"}).run(model, [x])
+    assert [name_of(source) for source in graphs.sources].count("fp8_sums") == 1
+    biases = [pair for pair in zip(got, in_fp64(model, x), strict=True) if pair[0].dim() == 1]
+    assert len(biases) == 2 and all(error(*pair) < GRADIENT_LIMIT for pair in biases)
+    assert not any(torch.equal(ours, ours.bfloat16().float()) for ours, _ in biases)
+
+
+def test_a_permuted_stack_of_gradients_is_cast_where_its_pieces_lie():
+    with through_kernels() as graphs:
+        Case(None).run(*stacked_heads())
+    assert graphs.errors and not graphs.faults
+    assert not graphs.backward[0].graph.find_nodes(op="call_function", target=torch.ops.aten.cat.default)
