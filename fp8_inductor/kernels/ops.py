@@ -12,6 +12,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from fp8_inductor.kernels import blocks, reference
 from fp8_inductor.kernels.formats import Block
+from fp8_inductor.kernels.grouped import reference as grouped
 
 library = torch.library.Library("fp8_inductor", "DEF")
 REFERENCES: dict[Any, Callable[..., Any]] = {}  # of the ops that can be spelt out in ATen
@@ -29,6 +30,43 @@ class ScaledMatmul(NamedTuple):
     fast: bool
     a_block: Block = "row"
     b_block: Block = "row"
+
+
+class GroupedMatmul(NamedTuple):
+    """The arguments of `grouped_scaled_mm`."""
+
+    a: Any
+    a_scale: Any
+    b: Any
+    b_scale: Any
+    ends: Any
+    fast: bool
+    a_block: Block
+    b_block: Block
+    bias: Any = None
+    a_rows: Any = None
+    dtype: torch.dtype = torch.bfloat16
+    kernel: str = ""
+
+
+class GroupedWeightGrad(NamedTuple):
+    """The arguments of `grouped_weight_grad`."""
+
+    a: Any
+    a_scale: Any
+    b: Any
+    b_scale: Any
+    ends: Any
+    fast: bool
+    a_rows: Any = None
+    b_rows: Any = None
+    dtype: torch.dtype = torch.bfloat16
+    kernel: str = ""
+
+
+def sorted_rows(mm: GroupedMatmul | GroupedWeightGrad) -> Any:
+    """How many rows the groups are cut from, given tensors."""
+    return (mm.a if mm.a_rows is None else mm.a_rows).size(0)
 
 
 def define(
@@ -72,6 +110,20 @@ def fake_scaled_mm(a: torch.Tensor, a_scale: Any, b: torch.Tensor, b_scale: Any,
     return a.new_empty((*a.shape[:-1], b.size(-2)), dtype=dtype)
 
 
+def _fake_grouped_mm(*args: Any, **kwargs: Any) -> Any:
+    mm = GroupedMatmul(*args, **kwargs)
+    return mm.a.new_empty((sorted_rows(mm), mm.b.size(1)), dtype=mm.dtype)
+
+
+def _fake_weight_grad(*args: Any, **kwargs: Any) -> Any:
+    mm = GroupedWeightGrad(*args, **kwargs)
+    return mm.a.new_empty((mm.ends.size(0), mm.a.size(1), mm.b.size(1)), dtype=mm.dtype)
+
+
+def _grouped_flops(a: torch.Size, *_: Any, out_shape: torch.Size, **__: Any) -> int:
+    return 2 * math.prod(out_shape) * a[-1]
+
+
 def _matmul_flops(a: torch.Size, _: torch.Size, b: torch.Size, *__: Any, **___: Any) -> int:
     """Under a memory budget, the partitioner weighs by this what to compute again."""
     return 2 * math.prod(a) * b[-2]
@@ -92,10 +144,17 @@ transpose = define(reference.transpose, "(Tensor q, bool rows_too=False) -> Tens
 align = define(reference.align, "(Tensor input_scale, Tensor[] grad_scales) -> Tensor[]", _fake_align)
 scaled_mm = define(reference.scaled_mm, MATMUL_SIGNATURE, fake_scaled_mm)
 add_products = define(reference.add_products, "(Tensor[] products) -> Tensor")
+_GROUPED, _RESULT = f"{_OPERANDS}, Tensor ends, bool fast", 'ScalarType dtype=bfloat16, str kernel=""'
 grouped_scaled_mm = define(
-    reference.grouped_scaled_mm,
-    f"({_OPERANDS}, Tensor ends, bool fast, {_BLOCKS}) -> Tensor",
-    lambda *args: fake_scaled_mm(*args[:5], torch.bfloat16),
+    grouped.grouped_scaled_mm,
+    f"({_GROUPED}, {_BLOCKS}, Tensor? bias=None, Tensor? a_rows=None, {_RESULT}) -> Tensor",
+    _fake_grouped_mm,
+    opaque=True,
+)
+grouped_weight_grad = define(
+    grouped.grouped_weight_grad,
+    f"({_GROUPED}, Tensor? a_rows=None, Tensor? b_rows=None, {_RESULT}) -> Tensor",
+    _fake_weight_grad,
     opaque=True,
 )
 snapshot = define(reference.snapshot, "(Tensor x) -> Tensor", opaque=True)
@@ -104,4 +163,5 @@ dequantize = define(
 )
 rescale_blocks = define(blocks.rescale_blocks, "(Tensor q, Tensor factor) -> Tensor", lambda q, _: q.new_empty(q.shape))
 spread_rows = define(blocks.spread_rows, "(Tensor scale, int rows) -> Tensor")
-register_flop_formula([scaled_mm.overloadpacket, grouped_scaled_mm.overloadpacket])(_matmul_flops)
+register_flop_formula(scaled_mm.overloadpacket)(_matmul_flops)
+register_flop_formula(grouped_scaled_mm.overloadpacket)(_grouped_flops)

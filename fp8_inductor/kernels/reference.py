@@ -130,20 +130,6 @@ def scaled_mm(
     return (out if bias is None else out + bias).to(dtype)
 
 
-def grouped_scaled_mm(
-    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, ends: Tensor, fast: bool, a_block: Block, b_block: Block
-) -> Tensor:
-    """`scaled_mm` of each group of `a`'s rows with its own matrix of `b`, in bf16.
-
-    Group i ends before row `ends[i]`. Rows after the last group are undefined, as in torch's own grouped matmul.
-    """
-    out = a.new_zeros((a.size(0), b.size(1)), dtype=torch.bfloat16)
-    a_scale, edges = a_scale.expand(a.size(0), 1), [0, *ends.tolist()]
-    for group, rows in enumerate(map(slice, edges, edges[1:])):
-        out[rows] = scaled_mm(a[rows], a_scale[rows], b[group], b_scale[group], None, out.dtype, fast, "row", b_block)
-    return out
-
-
 def add_products(products: Sequence[Tensor]) -> Tensor:
     """Of `scaled_mm`s whose second operands each have one scale throughout, and which nothing else uses."""
     return sum(products[1:], products[0])

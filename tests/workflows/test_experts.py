@@ -168,7 +168,7 @@ def test_mixtral_grouped(device):
         x = torch.randn(2, length, WIDTH, dtype=torch.bfloat16, requires_grad=True)
         check_against_loop(step(function, block, x), block, x, is_router)
     assert converted("forward") == converted("dgrad") == {"gate_up_proj", "down_proj"}
-    assert "multiple of 16 tokens" in reasons("wgrad")["experts.down_proj"]
+    assert converted("wgrad") == {"gate_up_proj", "down_proj"}
     assert reasons() == {"gate": "expert router: its output reaches a top-k"}
     assert not fp8_inductor.report().to_dict()["other"]
 
@@ -176,7 +176,7 @@ def test_mixtral_grouped(device):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "dtype", "weight_gradients"),
-    [("Mixtures of experts", torch.bfloat16, False), ("Stacked experts as a loop", torch.float32, True)],
+    [("Mixtures of experts", torch.bfloat16, True), ("Stacked experts as a loop", torch.float32, True)],
 )
 def test_recipes_train_a_mixtral(graphs, recipe, dtype, weight_gradients):
     model, plain = (language_model("mixtral", dtype, num_local_experts=3, use_cache=False) for _ in range(2))
@@ -225,7 +225,7 @@ def test_grouped_counts_change_and_spare_rows_spoil_nothing(device, stored_trans
         assert 0.01 < error(got[0][:32], want[0][:32]) <= 0.05
         assert 0.01 < error(got[1][:32], want[1][:32]) <= 0.08
         busy = inputs[1].diff(prepend=inputs[1].new_zeros(1)) > 0
-        assert error(got[2][busy], want[2][busy]) <= torch.finfo(torch.bfloat16).eps
+        assert 0.01 < error(got[2][busy], want[2][busy]) <= 0.08 and not got[2][~busy].any()
     assert fp8_inductor.report().to_dict()["graphs"] == 1
 
 
@@ -233,7 +233,7 @@ def test_experts_with_many_tokens_each(device):
     model, inputs = grouped_layer(), grouped_inputs((150, 300, 129, 200))
     got, want = step(compiled(model), model, *inputs), step(model, model, *inputs)
     assert all(0.01 < error(ours, eager) <= 0.05 for ours, eager in zip(got[:2], want[:2], strict=True))
-    assert {row["role"]: row["fp8"] for row in rows()} == {"forward": True, "dgrad": True, "wgrad": False}
+    assert {row["role"]: row["fp8"] for row in rows()} == {"forward": True, "dgrad": True, "wgrad": True}
 
 
 def test_grouped_backward_keeps_no_fp8_weight(graphs):
@@ -241,7 +241,7 @@ def test_grouped_backward_keeps_no_fp8_weight(graphs):
     step(compiled(model), model, *grouped_inputs())
     kept = [node.meta["val"] for node in graphs.backward[0].graph.find_nodes(op="placeholder")]
     assert graphs.count(ops.grouped_scaled_mm) == 2
-    assert all(tensor.dtype.itemsize > 1 for tensor in kept)
+    assert all(tensor.dtype.itemsize > 1 or tensor.ndim == 2 for tensor in kept)
 
 
 @pytest.mark.parametrize(
@@ -250,7 +250,8 @@ def test_grouped_backward_keeps_no_fp8_weight(graphs):
         ({"fp8.target": "b200"}, "forward", "no grouped FP8 matmul for the b200"),
         ({"fp8.target": "h100", "fp8.force": False}, "forward", "would be slower"),
         ({"fp8.skip": ["w"]}, "forward", "in fp8.skip"),
-        ({"fp8.grad_dtype": "e5m2"}, "dgrad", "only e4m3"),
+        ({"fp8.grad_dtype": "e5m2", "fp8.gemm_backend": "library"}, "dgrad", "only e4m3"),
+        ({"fp8.gemm_backend": "library"}, "wgrad", "only our grouped matmul"),
         ({"fp8.roles": ["dgrad"]}, "forward", "leaves out forward"),
     ],
 )
@@ -258,7 +259,7 @@ def test_grouped_matmuls_that_are_left_say_why(graphs, options, role, reason):
     model = grouped_layer()
     step(compiled(model, options), model, *grouped_inputs())
     assert reason in reasons(role)["w"]
-    assert graphs.count(ops.grouped_scaled_mm) == len(rows(fp8=True)) < 2
+    assert graphs.count(ops.grouped_scaled_mm) + graphs.count(ops.grouped_weight_grad) == len(rows(fp8=True)) < 3
     assert not fp8_inductor.report().to_dict()["unmatched_patterns"]
 
 

@@ -3,9 +3,10 @@
 import functools
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -54,6 +55,8 @@ class Entry:
     shape: Shape
     tile: Tile  # our fastest
     library: bool  # whether the library is faster still
+    groups: int = 0  # of a grouped matmul, whose shape is then that of each group
+    wgrad: bool = False  # it is a grouped weight gradient
 
 
 def streaming_tiles(shape: Shape) -> list[Tile]:
@@ -87,8 +90,15 @@ def candidates(shape: Shape) -> list[Tile]:
 
 
 def write_table(path: str | Path, card: str, entries: Sequence[Entry]) -> None:
-    rows = ",\n".join("  " + json.dumps(asdict(entry)) for entry in sorted(entries, key=lambda entry: entry.shape))
-    Path(path).write_text(f'{{"version": {TABLE_VERSION}, "card": {json.dumps(card)}, "entries": [\n{rows}\n]}}\n')
+    def listed(rows: Iterable[dict[str, Any]]) -> str:
+        return "[\n" + ",\n".join("  " + json.dumps(row) for row in rows) + "\n]"
+
+    rows = [asdict(entry) for entry in sorted(entries, key=lambda entry: entry.shape)]
+    text = listed({key: row[key] for key in ("shape", "tile", "library")} for row in rows if not row["groups"])
+    # Under a key of their own, so that a release that knows none does not take them for dense matmuls.
+    if grouped := [row for row in rows if row["groups"]]:
+        text += f', "grouped": {listed(grouped)}'
+    Path(path).write_text(f'{{"version": {TABLE_VERSION}, "card": {json.dumps(card)}, "entries": {text}}}\n')
 
 
 @functools.cache
@@ -97,6 +107,10 @@ def _parse_table(text: bytes) -> tuple[Entry, ...]:
     if table["version"] != TABLE_VERSION:
         raise ValueError(f"its version is {table['version']!r}, and this release reads version {TABLE_VERSION}")
     entries = tuple(Entry(tuple(row["shape"]), Tile(**row["tile"]), row["library"]) for row in table["entries"])
+    for row in table.get("grouped", ()):
+        if type(row["groups"]) is not int or row["groups"] < 1 or not isinstance(row["wgrad"], bool):
+            raise ValueError(f"the entry for {row['shape']} needs a number of groups, and true or false as 'wgrad'")
+        entries += (Entry(tuple(row["shape"]), Tile(**row["tile"]), row["library"], row["groups"], row["wgrad"]),)
     for entry in entries:
         tile = entry.tile
         counts = (*entry.shape, tile.stages, tile.swizzle, tile.resident)
@@ -124,7 +138,7 @@ def read_table(path: str | Path) -> tuple[Entry, ...]:
         raise ValueError(f"Cannot use the tuning table {path}: {error}.") from error
 
 
-def _nearest(shape: Shape, entries: Sequence[Entry]) -> Entry | None:
+def nearest(shape: Shape, entries: Sequence[Entry]) -> Entry | None:
     def distance(entry: Entry) -> float:
         # Up to one tile's height, the number of tokens hardly changes the time.
         floors = zip(shape, entry.shape, (64, 1, 1), strict=True)
@@ -137,7 +151,8 @@ def _nearest(shape: Shape, entries: Sequence[Entry]) -> Entry | None:
 def best_entry(shape: Shape, own_table: str | None, streaming: bool) -> Entry:
     """From the user's table, else from the one that ships, else by rule."""
     for table in filter(None, (own_table, str(HOPPER_TABLE))):
-        if entry := _nearest(shape, [entry for entry in read_table(table) if entry.tile.tma != streaming]):
+        entries = [entry for entry in read_table(table) if entry.tile.tma != streaming and not entry.groups]
+        if entry := nearest(shape, entries):
             return entry
     return Entry(shape, (streaming_tiles if streaming else _large_tiles)(shape)[0], library=not streaming)
 

@@ -81,6 +81,7 @@ class Kernel:
 
 LIBRARY = Kernel("library")
 GROUPED = Kernel("library, grouped", ("a Hopper GPU",))
+OWN_GROUPED = Kernel("triton {tile}, grouped", (*_TRITON, "our own kernels"))
 BLOCK_SCALED = Kernel("library, block scales", ("a Hopper GPU",))
 TEMPLATE = Kernel("triton {tile}", _TRITON)
 AUTOTUNED = Kernel("autotuned", TEMPLATE.needs)  # the template's tiles, and with a free choice the library too

@@ -11,6 +11,7 @@ from fp8_inductor.kernels.cards.targets import Target
 from fp8_inductor.kernels.matmul import probe, summed, table, warp_specialized
 from fp8_inductor.kernels.matmul.table import Kernel, KernelChoice, Picker, Problem
 from fp8_inductor.passes.graph.nodes import extent, hint, shape, value
+from fp8_inductor.passes.lower.choose_grouped import choose_grouped
 from fp8_inductor.passes.lower.regions import RegionFinder
 from fp8_inductor.passes.lower.translate import translate
 
@@ -91,6 +92,4 @@ def choose_kernels(
             for nodes, choice in _choices(graph, matmuls, target, picker, joint):
                 for node in nodes:
                     node.meta[KERNEL] = choice
-    for node in graph.find_nodes(op="call_function", target=ops.grouped_scaled_mm):
-        if target_of(value(node).device):
-            node.meta[KERNEL] = KernelChoice(table.GROUPED)
+    choose_grouped(graph, KERNEL, target_of, picker, joint)

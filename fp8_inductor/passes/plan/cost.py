@@ -68,7 +68,6 @@ def _passes(work: Work, role: str, fp8: bool) -> list[tuple[float, float]]:
 def role_cost(work: Work, target: Target, role: str, fp8: bool) -> tuple[float, float]:
     """Seconds on the device, and launches."""
     x, w, y = _elements(work)
-    fp8 &= not (work.grouped and role == "wgrad")  # which stays in high precision
     read, written = {"forward": (x + w, y), "dgrad": (y + w, x), "wgrad": (x + y, w)}[role]
     rate = target.bf16_flops * (_GROUPED_RATE if work.grouped else 1)
     plain_speed = 1 / _FP32_SLOWDOWN if work.itemsize == 4 else 1

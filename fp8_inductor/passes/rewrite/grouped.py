@@ -3,7 +3,9 @@
 before                            after
 y  = grouped_mm(x, w.T, ends)     y  = grouped_scaled_mm(cast(x), sx, cast(w), sw, ends)
 dx = grouped_mm(g, w, ends)       dx = grouped_scaled_mm(cast(g), sg, transpose(cast(w)), max(sw), ends)
-dw = grouped_mm(g.T, x, ends)     as it was
+dw = grouped_mm(g.T, x, ends)     dw = grouped_weight_grad(cast(g), sg, cast(x), sx, ends)
+
+Each cast of x or g serves two matmuls. An expert's bias, added after the forward one, moves into it.
 """
 
 from collections.abc import Sequence
@@ -14,19 +16,22 @@ from torch import fx
 
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.cards.targets import Target
-from fp8_inductor.kernels.formats import ALIGNMENT
+from fp8_inductor.kernels.formats import E4M3, E5M2
+from fp8_inductor.kernels.grouped import library, probe
 from fp8_inductor.kernels.matmul import table
-from fp8_inductor.kernels.matmul.grouped import MOST_GROUPS
 from fp8_inductor.options import Options
 from fp8_inductor.passes.graph.builder import SERVES, Builder
 from fp8_inductor.passes.graph.inputs import Input
-from fp8_inductor.passes.graph.nodes import argument, depends_on_data, value
+from fp8_inductor.passes.graph.nodes import argument, aten, depends_on_data, value
+from fp8_inductor.passes.match.expert_bias import expert_bias
 from fp8_inductor.passes.match.experts import match_experts
 from fp8_inductor.passes.match.linears import GROUPED, Linear, Matmul
 from fp8_inductor.passes.plan.cost import Work
 from fp8_inductor.passes.plan.decision import Decision
-from fp8_inductor.passes.rewrite.casts import Operand
+from fp8_inductor.passes.rewrite.casts import Operand, swap
 from fp8_inductor.passes.rewrite.conversion import Conversion
+from fp8_inductor.passes.rewrite.roles import Planned
+from fp8_inductor.passes.rewrite.shapes import widening
 from fp8_inductor.passes.rewrite.stored import StoredRewriter
 
 
@@ -34,9 +39,33 @@ class _GroupedRewriter(StoredRewriter):
     def multiply(self, decision: Decision, matmul: Matmul, a: Operand, b: Operand) -> None:
         node, build = matmul.node, Builder(matmul.node, f"{matmul.role} matmul")
         ends, fast, blocks = argument(node, 2, "offs"), decision.fast[matmul.role], (a.format.block, b.format.block)
-        product = build(ops.grouped_scaled_mm, a.data, a.scale, b.data, b.scale, ends, fast, *blocks)
+        added = expert_bias(node, decision.linear.batch) if matmul.role == "forward" else None
+        mm = ops.GroupedMatmul(a.data, a.scale, b.data, b.scale, ends, fast, *blocks, added and added.bias)
+        product = build(ops.grouped_scaled_mm, *mm._replace(dtype=value(node).dtype))
         product.meta[SERVES] = (node.name,)
-        self.results[node] = product
+        if matmul.swapped:  # as the gradient of an input that lies by columns is
+            product = build(aten.clone.default, swap(build, product), memory_format=torch.contiguous_format)
+        self.results.update(dict.fromkeys([node, added.total] if added else [node], product))
+
+    def wgrads(self, group: Sequence[Planned]) -> None:
+        for decision, matmul in group:
+            node, x, g = matmul.node, self.wgrad_input(decision, matmul), self.grad(decision, matmul)
+            build, steps, (a, b) = Builder(node, "wgrad matmul"), widening(node), (x, g) if matmul.swapped else (g, x)
+            mm = ops.GroupedWeightGrad(
+                a.data, a.scale, b.data, b.scale, argument(node, 2, "offs"), decision.fast["wgrad"]
+            )
+            product = build(ops.grouped_weight_grad, *mm._replace(dtype=value([node, *steps][-1]).dtype))
+            product.meta[SERVES], self.results[node] = (node.name,), product
+            for step in steps:  # The matmul has written fp32 itself.
+                product = product if step is steps[-1] else build(aten.permute.default, product, step.args[1])
+                self.results[step] = product
+            self.saving.need_input(x, decision.recomputed)
+
+
+def _why_not_ours(linear: Linear, target: Target | None, options: Options) -> str:
+    if refusal := table.OWN_GROUPED.refusal(table.Problem((0, 0, 0)), target, options.picker()):
+        return refusal
+    return "" if target is None or probe.works(value(linear.node).device) else "it does not work with this Triton"
 
 
 class GroupedMatmuls(Conversion):
@@ -48,23 +77,25 @@ class GroupedMatmuls(Conversion):
         return experts, experts
 
     def narrow(self, options: Options) -> Options:
-        """Rows after the last group may hold anything, so no scale may span rows. No bytes serve a weight gradient."""
-        return replace(options, scaling="rowwise", pow2_scales=options.pow2_scales is True)
+        """Rows after the last group may hold anything, so no scale may span rows.
+
+        Backward keeps an input's bytes: the weight gradient reads them from memory, so making them again is a pass.
+        """
+        return replace(options, scaling="rowwise", recompute=False)
 
     def refuse(self, linear: Linear, matmul: Matmul, target: Target | None, options: Options) -> str:
         if target and table.GROUPED.refusal(table.Problem((0, 0, 0)), target, options.picker()):
-            return f"the library has no grouped FP8 matmul for the {target.name}"
-        if value(matmul.node).dtype != torch.bfloat16:
-            return "the library's grouped FP8 matmul writes only bf16"
-        if not isinstance(linear.batch, int) or linear.batch > MOST_GROUPS:
-            return f"the library's grouped FP8 matmul takes a fixed number of experts, at most {MOST_GROUPS}"
+            return f"there is no grouped FP8 matmul for the {target.name}"
+        if not isinstance(linear.batch, int):
+            return "the number of experts is dynamic"
         if depends_on_data(linear.input.rows):
             return "the number of tokens in this grouped matmul depends on data, and may be zero"
+        if not (why := _why_not_ours(linear, target, options)):
+            return ""
         if matmul.role == "wgrad":
-            return f"a grouped FP8 weight gradient needs a multiple of {ALIGNMENT} tokens for every expert"
-        if matmul.role == "dgrad" and (options.grad_dtype != "e4m3" or matmul.swapped):
-            return "the library's grouped FP8 matmul takes only e4m3 gradients, one token to a row"
-        return ""
+            return f"only our grouped matmul is fast for a weight gradient, and {why}"
+        operand = E5M2 if matmul.role == "dgrad" and options.grad_dtype == "e5m2" else E4M3
+        return library.refusal(linear.batch, operand, value(matmul.node).dtype)
 
     def cost(self, work: Work) -> Work:
         return replace(work, grouped=True, looped=False)
