@@ -19,11 +19,14 @@ from fp8_inductor.inspect.diff.page import as_data, page
 from fp8_inductor.inspect.explanation import Explanation
 from fp8_inductor.inspect.replica import Call
 from fp8_inductor.inspect.tracing import Trace, trace
+from fp8_inductor.kernels.cards.grouped_tiles import GroupedProblem
 from fp8_inductor.kernels.cards.targets import detect
-from fp8_inductor.kernels.cards.tuning import write_table
+from fp8_inductor.kernels.cards.tuning import Entry, write_table
+from fp8_inductor.kernels.grouped import sweep as grouped_sweep
 from fp8_inductor.kernels.matmul import sweep
 from fp8_inductor.options import parse
 from fp8_inductor.reporting.folding import folded
+from fp8_inductor.reporting.records import MatmulRecord
 
 _SMALL_MODEL = 2 << 30  # bytes of weights that may be made without asking
 _SEE_EXPLAIN = "`explain` lists the linears."
@@ -181,17 +184,30 @@ def _hopper() -> str:
     return card.name
 
 
+def _grouped_problem(row: MatmulRecord) -> GroupedProblem | None:
+    if not (row.kernel_shape and (row.kernel or "").endswith("grouped")):
+        return None
+    m, n, k = row.kernel_shape
+    return GroupedProblem(int(row.batch), (m, n, k), row.role == "wgrad", bool(row.fast_accum))
+
+
+def _sizes(entry: Entry) -> str:
+    return " x ".join(map(str, entry.shape)) + f", {entry.groups} experts" * bool(entry.groups)
+
+
 def tune(request: Request, output: Path) -> None:
     options = _options(request)
     check_writable(output)
     card = _hopper()
     (seen,) = _traces(request, [options], "plan")
-    rows = [row for record in seen.records for row in record.matmuls if row.fp8 and row.fast_accum and row.batch == 1]
-    shapes = sorted({(m, n, k) for m, n, k in (row.kernel_shape for row in rows if row.kernel_shape)})
-    if not shapes:
+    rows = [row for record in seen.records for row in record.matmuls if row.fp8]
+    dense = [row for row in rows if row.fast_accum and row.batch == 1]
+    shapes = sorted({(m, n, k) for m, n, k in (row.kernel_shape for row in dense if row.kernel_shape)})
+    experts = sorted(set(filter(None, map(_grouped_problem, rows))))
+    if not shapes and not experts:
         raise Failure("There is nothing to tune: no matmul of this model could use the template. `explain` says why.")
-    with printing.working(f"Tuning on {card}", len(shapes)) as advance, failing_as("The sweep failed"):
-        entries = sweep.tune(shapes, advance)
+    with printing.working(f"Tuning on {card}", len(shapes) + len(experts)) as advance, failing_as("The sweep failed"):
+        entries = sweep.tune(shapes, advance) + grouped_sweep.tune(experts, advance)
     with failing_as(f"Cannot write {output}"):
         write_table(output, card, entries)
     setting = {"fp8.tuning_table": str(output.resolve())}
@@ -199,7 +215,7 @@ def tune(request: Request, output: Path) -> None:
         printing.as_json({"card": card, "shapes": shapes, "options": setting, "notes": seen.notes})
         return
     table = [
-        (" x ".join(map(str, e.shape)), str(e.tile), str(e.tile.swizzle), "library" if e.library else "template")
+        (_sizes(e), str(e.tile), str(e.tile.swizzle), "library" if e.library else "ours" if e.groups else "template")
         for e in entries
     ]
     printing.table([("M x N x K", "best tile", "swizzle", "faster"), *table])

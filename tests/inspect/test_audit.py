@@ -156,7 +156,7 @@ def test_grouped_matmuls():
     weight = nn.Parameter(torch.randn(2, 32, 64, dtype=torch.bfloat16))
     x, ends = torch.randn(48, 64, dtype=torch.bfloat16, requires_grad=True), torch.tensor([20, 48], dtype=torch.int32)
     data = audited(lambda x: F.grouped_mm(x, weight.mT, offs=ends), (x,), train=True)
-    assert {each["role"] for each in data["matmuls"] if 0.02 < each["error"] < 0.06} == {"forward", "dgrad"}
+    assert {each["role"] for each in data["matmuls"] if 0.02 < each["error"] < 0.06} == {"forward", "dgrad", "wgrad"}
 
 
 def test_what_cannot_be_audited():

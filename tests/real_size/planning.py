@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_map_only
 
 from fp8_inductor.inspect.diff.snapshot import CODE
 from fp8_inductor.inspect.kernel_text import fuse_and_watch
-from fp8_inductor.kernels.ops import grouped_scaled_mm
+from fp8_inductor.kernels.ops import grouped_scaled_mm, grouped_weight_grad
 from fp8_inductor.options import parse
 from fp8_inductor.passes.graph.inputs import describe_inputs
 from fp8_inductor.passes.hooks import autograd_settings
@@ -46,7 +46,7 @@ def _launches(graph):
     for node in graph.nodes:
         for source in node.meta.get(CODE, ()):
             yield re.search(r"def (fp8_\w+)", source)[1], hashlib.sha256(source.encode()).hexdigest()[:8]
-        if node.target is grouped_scaled_mm:
+        if node.target in (grouped_scaled_mm, grouped_weight_grad):
             yield "grouped_scaled_mm", None
         elif getattr(node.target, "__name__", None) == "fp8_mm":
             yield "scaled_mm", None

@@ -23,7 +23,7 @@ from fp8_inductor.passes.graph.nodes import first_input
 from fp8_inductor.passes.match.linears import GROUPED
 from fp8_inductor.passes.plan.decision import Decision
 
-FP8_MATMULS = (ops.scaled_mm, ops.grouped_scaled_mm)
+FP8_MATMULS = (ops.scaled_mm, ops.grouped_scaled_mm, ops.grouped_weight_grad)
 CASTS = "fp8_cast_sites"  # in a cast's meta
 _OPERANDS = {"input": "input", "weight": "weight", "gradient": "grad_output"}  # by a word in the cast's rule
 
@@ -49,7 +49,7 @@ class MatmulSite:
         wide = [tensor.float() if tensor.is_floating_point() else tensor for tensor in tensors]
         args, kwargs = fx.map_arg(self.arguments, dict(zip(self.operands, wide, strict=True)).__getitem__)  # type: ignore[type-var]
         product: torch.Tensor = self.op(*args, **kwargs)
-        if self.op is GROUPED:  # which does not write the rows after its last group
+        if self.op is GROUPED and product.ndim == 2:  # which does not write the rows after its last group
             return product[: int((kwargs["offs"] if "offs" in kwargs else args[2])[-1])]
         return product
 
@@ -73,7 +73,8 @@ def _casts(result: fx.Node, role: str) -> list[tuple[fx.Node, bool]]:
     found = []
     for node in (result.args[0], result.args[2]):
         assert isinstance(node, fx.Node)
-        turned = role == "wgrad"  # whose operands are the transposes of what was scaled by rows
+        # A dense weight gradient's operands are the transposes of what was scaled by rows.
+        turned = role == "wgrad" and result.target is ops.scaled_mm
         while node.target in (ops.transpose, ops.rescale, ops.pad, torch.ops.aten.slice.Tensor):
             turned ^= node.target is ops.transpose
             node = first_input(node)

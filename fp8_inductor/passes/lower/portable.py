@@ -9,6 +9,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from fp8_inductor.internals import select_decomp_table
 from fp8_inductor.kernels import ops
+from fp8_inductor.kernels.formats import Block
+from fp8_inductor.kernels.grouped.reference import group_of_rows
 from fp8_inductor.kernels.matmul import torch_mm
 from fp8_inductor.kernels.reference import widen
 from fp8_inductor.passes.graph.builder import fake_mode
@@ -23,11 +25,29 @@ def _widened_mm(*args: Any) -> Tensor:
     return (product if mm.bias is None else product + mm.bias).to(mm.dtype)
 
 
-def _widened_grouped_mm(a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, ends: Tensor, *_: Any) -> Tensor:
-    return torch._grouped_mm((a.float() * a_scale).bfloat16(), (b.float() * b_scale).bfloat16().mT, ends)
+def _in_bf16(q: Tensor, scale: Tensor, rows: Tensor | None = None, block: Block = "row") -> Tensor:
+    wide, scale = widen(q, scale, block)
+    return ((wide if rows is None else wide[rows]) * scale).bfloat16()
 
 
-_WITHOUT_FP8_MATMULS = {ops.scaled_mm: _widened_mm, ops.grouped_scaled_mm: _widened_grouped_mm}
+def _widened_grouped_mm(*args: Any) -> Tensor:
+    mm = ops.GroupedMatmul(*args)
+    a, b = _in_bf16(mm.a, mm.a_scale, mm.a_rows), _in_bf16(mm.b, mm.b_scale, block=mm.b_block)
+    product = torch._grouped_mm(a, b.mT, mm.ends)
+    return (product if mm.bias is None else product + mm.bias[group_of_rows(mm.ends, a.size(0))]).to(mm.dtype)
+
+
+def _widened_weight_grad(*args: Any) -> Tensor:
+    mm = ops.GroupedWeightGrad(*args)
+    a, b = _in_bf16(mm.a, mm.a_scale, mm.a_rows), _in_bf16(mm.b, mm.b_scale, mm.b_rows)
+    return torch._grouped_mm(a.T, b, mm.ends).to(mm.dtype)
+
+
+_WITHOUT_FP8_MATMULS = {
+    ops.scaled_mm: _widened_mm,
+    ops.grouped_scaled_mm: _widened_grouped_mm,
+    ops.grouped_weight_grad: _widened_weight_grad,
+}
 
 
 def inline(node: fx.Node, function: Callable[..., Any]) -> None:

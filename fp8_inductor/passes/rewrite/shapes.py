@@ -7,7 +7,7 @@ from fp8_inductor.internals import inductor_config
 from fp8_inductor.kernels.formats import ALIGNMENT
 from fp8_inductor.passes.graph.builder import Builder
 from fp8_inductor.passes.graph.nodes import CONVERT, aten, depends_on_data, same, shape, value
-from fp8_inductor.passes.match.linears import Linear, Matmul, Matrix, bias
+from fp8_inductor.passes.match.linears import GROUPED, Linear, Matmul, Matrix, bias
 from fp8_inductor.passes.rewrite.casts import sizes_of, swap
 
 
@@ -39,7 +39,7 @@ def widening(wgrad: fx.Node) -> list[fx.Node]:
         steps += steps[-1].users
     last = steps[-1]
     # fp16 keeps its rounding, since a loss scaler watches for its overflow.
-    is_plain = wgrad.target is aten.mm.default and value(wgrad).dtype == torch.bfloat16
+    is_plain = wgrad.target in (aten.mm.default, GROUPED) and value(wgrad).dtype == torch.bfloat16
     is_plain &= not inductor_config.emulate_precision_casts
     return steps[1:] if is_plain and last.target is CONVERT and value(last).dtype == torch.float32 else []
 
