@@ -59,17 +59,29 @@ def fp8_grouped_plan(
 
 @triton.jit
 def _turn(
-    q: tl.tensor, rows: tl.tensor, sources: tl.tensor, out: tl.tensor, width: tl.tensor, block: tl.tensor,
-    left: tl.tensor, row: tl.tensor, row_ok: tl.tensor, factor: tl.tensor, BLOCK: tl.constexpr, COLUMNS: tl.constexpr,
+    operand: tl.tuple, out: tl.tensor, scales: tl.tuple, block: tl.tensor, top: tl.tensor, end: tl.tensor,
+    left: tl.tensor, WIDTH: tl.constexpr, TAKES_ROOT: tl.constexpr, BLOCK: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    if rows is not None:
-        row = tl.load(rows + row, row_ok, 0).to(tl.int32)
-        row = tl.minimum(tl.maximum(row + tl.where(row < 0, sources, 0), 0), sources - 1)
-    column = left + tl.arange(0, COLUMNS)[None, :]
-    held = tl.load(q + row.to(tl.int64) * width + column, row_ok & (column < width), 0.0)
-    moved = (held.to(tl.float32) * factor).to(held.dtype)
-    where = out + (block.to(tl.int64) * width + column) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    tl.store(where, moved, column < width)
+    # Tokens may take any order within a block, if both operands share it. So one from each quarter makes a word, and
+    # it is words that are transposed, with a quarter of the trips through shared memory that bytes would take.
+    QUARTER: tl.constexpr = BLOCK // 4
+    place, column = tl.arange(0, QUARTER), left + tl.arange(0, COLUMNS)[None, :]
+    words = tl.zeros((QUARTER, COLUMNS), tl.uint32)
+    for part in tl.static_range(4):
+        row = top + part * QUARTER + place
+        row_ok = row < end
+        # As `reference.align` splits it.
+        shift = tl.load(scales[0] + row, row_ok, 0.0) * tl.load(scales[1] + row, row_ok, 0.0) / scales[2]
+        root = ((tl.maximum(shift.to(tl.int32, bitcast=True) >> 23, 1) + 128) >> 1 << 23).to(tl.float32, bitcast=True)
+        if len(operand) > 1:
+            row = tl.load(operand[1] + row, row_ok, 0).to(tl.int32)
+            row = tl.minimum(tl.maximum(row + tl.where(row < 0, operand[2], 0), 0), operand[2] - 1)
+        source = operand[0] + row.to(tl.int64)[:, None] * WIDTH + column
+        held = tl.load(source, row_ok[:, None] & (column < WIDTH), 0.0)
+        moved = (held.to(tl.float32) * (root if TAKES_ROOT else shift / root)[:, None]).to(held.dtype)
+        words |= moved.to(tl.uint8, bitcast=True).to(tl.uint32) << 8 * part
+    where = out.to(tl.pointer_type(tl.uint32)) + (block.to(tl.int64) * WIDTH + column) * QUARTER + place[:, None]
+    tl.store(where, words, column < WIDTH)
 
 
 @triton.jit
@@ -83,18 +95,13 @@ def fp8_grouped_blocks(
     block, tile = tl.program_id(0) // TILES, tl.program_id(0) % TILES
     top, end, group = tl.load(blocks + 3 * block), tl.load(blocks + 3 * block + 1), tl.load(blocks + 3 * block + 2)
     if top < end:
-        row = top + tl.arange(0, BLOCK)[:, None]
-        row_ok = row < end
-        # As `reference.align` splits it.
-        shift = tl.load(a_scale + row, row_ok, 0.0) * tl.load(b_scale + row, row_ok, 0.0) / tl.load(scale + group)
-        exponent = tl.maximum(shift.to(tl.int32, bitcast=True) >> 23, 1)
-        root = ((exponent + 128) >> 1 << 23).to(tl.float32, bitcast=True)
+        scales = (a_scale, b_scale, tl.load(scale + group))
         if tile < A_TILES:
-            left = tile * COLUMNS
-            _turn(a, a_rows, a_sources, out_a, A_WIDTH, block, left, row, row_ok, shift / root, BLOCK, COLUMNS)
+            first = (a,) if a_rows is None else (a, a_rows, a_sources)
+            _turn(first, out_a, scales, block, top, end, tile * COLUMNS, A_WIDTH, False, BLOCK, COLUMNS)
         else:
-            left = (tile - A_TILES) * COLUMNS
-            _turn(b, b_rows, b_sources, out_b, B_WIDTH, block, left, row, row_ok, root, BLOCK, COLUMNS)
+            second = (b,) if b_rows is None else (b, b_rows, b_sources)
+            _turn(second, out_b, scales, block, top, end, (tile - A_TILES) * COLUMNS, B_WIDTH, True, BLOCK, COLUMNS)
 
 
 def stage(
