@@ -168,5 +168,5 @@ def test_more_than_two_billion_elements(hopper):
 @pytest.mark.parametrize("wgrad", [False, True])
 def test_the_sweep_times_every_tile_and_the_library(hopper, wgrad):
     problem = GroupedProblem(4, (256, 256, 256), wgrad, not wgrad)
-    seconds = sweep.time_kernels(problem, torch.device("cuda", 0), swizzles=(16,))
+    seconds = sweep.time_kernels(problem, torch.device("cuda", 0), swizzles=(8,))
     assert seconds.keys() == {*tiles_for(problem), *[None] * (not wgrad)} and all(seconds.values())

@@ -159,10 +159,39 @@ def parallel_branches(left=48, right=144):
     return Lambda(forward, **parts, gain=torch.randn(32), out=linear(left + right + 32, 64)), [tokens(2, 21, 64)]
 
 
+def stacked_heads():
+    """As in timm's attention. Two of the three gradients lie by tokens, and the third by heads."""
+
+    def forward(m, x):
+        q, k, v = m.qkv(x).view(*x.shape[:2], 3, 2, 24).permute(2, 0, 3, 1, 4).unbind()
+        return (q * k.sigmoid()).transpose(1, 2).flatten(2) + (v @ v.mT @ v).sum(1).repeat(1, 1, 2) / 99
+
+    return Lambda(forward, qkv=linear(32, 144)), [tokens(2, 21, 32)]
+
+
 def adapted(rank=4):
     """LoRA on a frozen linear."""
     parts = {"base": linear(64, 64).requires_grad_(False), "a": torch.randn(64, rank) / 8, "b": torch.randn(rank, 64)}
     return Lambda(lambda m, x: (m.base(x) + x @ m.a @ m.b * 0.3).tanh(), **parts), [tokens(2, 32, 64)]
+
+
+def adapted_siblings():
+    """LoRA as peft spells it, on a stored pair with odd ranks, and on a plain linear with a bias."""
+
+    def forward(m, x):
+        def lora(name, x):
+            a, b = getattr(m, f"{name}_a"), getattr(m, f"{name}_b")
+            return getattr(m, name)(x) + F.linear(F.linear(x, a), b) * 0.3
+
+        return x + lora("down", F.silu(lora("gate", x)) * lora("up", x))
+
+    parts = {}
+    for name, inputs, outputs, rank in (("gate", 80, 272, 4), ("up", 80, 272, 20), ("down", 272, 80, 16)):
+        parts[name] = linear(inputs, outputs, name == "down").bfloat16().requires_grad_(False)
+        parts |= {f"{name}_a": torch.randn(rank, inputs) / inputs**0.5, f"{name}_b": torch.randn(outputs, rank) / 4}
+    model = Lambda(forward, **parts).bfloat16()
+    fp8_inductor.quantize_weights(model, skip=["down"])
+    return model, [tokens(2, 75, 80).detach().bfloat16().requires_grad_()]
 
 
 def experts():
@@ -224,6 +253,8 @@ PROGRAMS = {
     "stored_blocks": Case(lambda: in_bfloat16(stored_blocks), ("fp8_rows", "fp8_tiles"), _AS_EAGER_ROUNDS, True),
     "experts": Case(experts),
     "adapted": Case(adapted, ("fp8_rows",), dynamic=True),
+    "adapted_siblings": Case(adapted_siblings, ("fp8_mm_sum",), {**_AS_EAGER_ROUNDS, "fp8.target": "h200"}, True),
+    "stacked_heads": Case(stacked_heads, dynamic=True),
     "concatenated": Case(parallel_branches, dynamic=True),
     "concatenated_chunks": Case(lambda: in_bfloat16(parallel_branches, 208, 400), options=_AS_EAGER_ROUNDS),
     "padded": Case(lambda: swiglu_block(64, 172)),

@@ -1,7 +1,4 @@
-"""The tiles of the grouped matmuls, and which one runs a shape.
-
-With 4 warps, the kernel's two groups of warps take whole tiles in turn. With 8, each takes half of every tile's rows.
-"""
+"""The tiles of the grouped matmuls, and which one runs a shape."""
 
 from __future__ import annotations
 
@@ -10,8 +7,7 @@ from dataclasses import dataclass, replace
 from fp8_inductor.kernels.cards.tuning import Entry, Shape, Tile, nearest, read_table
 from fp8_inductor.kernels.ops import GroupedMatmul, GroupedWeightGrad, sorted_rows
 
-_IN_TURN, _WIDE = Tile(128, 128, 128, 6, 4, 16), Tile(128, 256, 128, 4, 8, 16)
-_SQUARE, _TALL = Tile(128, 128, 128, 6, 8, 16), Tile(256, 128, 128, 4, 8, 16)
+_TALL, _WIDE, _SQUARE = Tile(256, 128, 128, 4, 8, 8), Tile(128, 256, 128, 4, 8, 8), Tile(128, 128, 128, 6, 8, 8)
 
 
 @dataclass(frozen=True, order=True)
@@ -20,6 +16,7 @@ class GroupedProblem:
     shape: Shape  # M, N and K of each group's matmul, were the tokens shared evenly
     wgrad: bool  # the tokens lie along K
     fast: bool
+    gathered: bool = False  # the matmul loads its rows one by one
 
     @classmethod
     def of(cls, mm: GroupedMatmul | GroupedWeightGrad) -> GroupedProblem:
@@ -27,12 +24,14 @@ class GroupedProblem:
         tokens = -(-sorted_rows(mm) // groups)
         if isinstance(mm, GroupedWeightGrad):
             return cls(groups, (mm.a.size(1), mm.b.size(1), tokens), True, mm.fast)
-        return cls(groups, (tokens, mm.b.size(1), mm.b.size(2)), False, mm.fast)
+        return cls(groups, (tokens, mm.b.size(1), mm.b.size(2)), False, mm.fast, mm.a_rows is not None)
 
 
 def tiles_for(problem: GroupedProblem) -> list[Tile]:
-    """The rule's choice first. Only groups of warps that share a tile have the registers to promote its sums."""
-    return [_IN_TURN, _WIDE] if problem.fast else [_SQUARE, _TALL]
+    """The rule's choice first. A wide tile leaves no registers to promote its sums, and a tall one none to gather."""
+    if not problem.fast:
+        return [_SQUARE] if problem.gathered else [_TALL, _SQUARE]
+    return [_WIDE, _SQUARE] if problem.gathered else [_TALL, _WIDE, _SQUARE]
 
 
 def best_entry(problem: GroupedProblem, own_table: str | None) -> Entry:

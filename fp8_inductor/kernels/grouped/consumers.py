@@ -1,8 +1,7 @@
 """The two groups of four warps that multiply, in Gluon. `producers` tells them of each tile and loads its operands.
 
-A group holds BANDS bands of 64 rows. The groups either take whole tiles in turn, so that one's epilogue is hidden
-behind the other's main loop, or each take half of every tile's rows. Then one promotes its partial sums while the other
-multiplies.
+They share each tile, in alternate bands of 64 rows, and skip those past its end. While one promotes its partial sums or
+stores its results, the other has the tensor cores.
 """
 
 from __future__ import annotations
@@ -14,7 +13,8 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from fp8_inductor.kernels.matmul.ping_pong import FLAT, async_store, barrier, slot_and_phase
 
-BAND, FIELDS = gl.constexpr(64), gl.constexpr(6)
+BAND, PITCH, FIELDS = map(gl.constexpr, (64, 128, 6))
+_ADD = gl.constexpr("add.f32 $0, $1, $2;")
 ROWS_OF_BYTES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
@@ -38,76 +38,64 @@ def receive(mail: gl.tuple, number: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def release(ring: gl.tuple, step: gl.tensor, wanted: gl.tensor) -> None:
-    mbarrier.arrive(ring[3].index((step + ring[3].shape[0]) % ring[3].shape[0]), pred=wanted)
+def arrived(ring: gl.tuple, step: gl.tensor, GATHERED: gl.constexpr) -> gl.tuple:
+    # A step's operands, and the barrier that frees their slot.
+    a_ring, b_ring, filled, emptied = ring
+    slot, phase = slot_and_phase(step, filled)
+    mbarrier.wait(filled.index(slot), phase)
+    if GATHERED:
+        hopper.fence_async_shared()
+    return a_ring.index(slot), b_ring.index(slot).permute((1, 0)), emptied.index(slot)
 
 
 @gluon.jit
-def as_tuple(held: gl.tuple, COUNT: gl.constexpr) -> gl.tuple:
-    if COUNT == 1:
-        return (held,)
-    else:
-        return held
+def waited(pending: gl.tuple, LEFT: gl.constexpr) -> gl.tuple:
+    held = hopper.warpgroup_mma_wait(LEFT, pending)
+    return (held,) if len(pending) == 1 else held
 
 
 @gluon.jit
-def chain(
-    ring: gl.tuple, sums: gl.tuple, first: gl.tensor, stop: gl.tensor, turn: gl.tuple,
-    ROW: gl.constexpr, RELEASES: gl.constexpr, GATHERED: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
-    # The products of these steps, added up in the tensor cores, in the registers of `sums`.
-    a_ring, b_ring, filled, _ = ring
-    COUNT: gl.constexpr = len(sums)
+def under_way(sums: gl.tuple) -> gl.tuple:
     pending = ()
-    for band in gl.static_range(COUNT):
+    for band in gl.static_range(len(sums)):
         pending += (hopper.warpgroup_mma_init(sums[band]),)
+    return pending
+
+
+@gluon.jit
+def fast_sums(
+    ring: gl.tuple, sums: gl.tuple, first: gl.tensor, stop: gl.tensor, ROW: gl.constexpr, GATHERED: gl.constexpr
+) -> gl.tuple:
+    emptied, pending = ring[3], under_way(sums)
+    STAGES: gl.constexpr = emptied.shape[0]
     for step in range(first, stop):
-        slot, phase = slot_and_phase(step, filled)
-        mbarrier.wait(filled.index(slot), phase)
-        if GATHERED:
-            hopper.fence_async_shared()
-        b, issued = b_ring.index(slot).permute((1, 0)), ()
-        for band in gl.static_range(COUNT):
-            a = a_ring.index(slot).slice(ROW + band * BAND, BAND)
-            issued += (hopper.warpgroup_mma(a, b, pending[band], use_acc=step > first, is_async=True),)
-        running, again = as_tuple(hopper.warpgroup_mma_wait(COUNT, issued), COUNT), ()
-        for band in gl.static_range(COUNT):
-            again += (hopper.warpgroup_mma_init(running[band]),)
-        pending = again
-        if RELEASES:
-            release(ring, step - 1, step > first)
-    for other in gl.static_range(len(turn)):
-        mbarrier.arrive(turn[other])
-    sums = as_tuple(hopper.warpgroup_mma_wait(0, pending), COUNT)
-    if RELEASES:
-        release(ring, stop - 1, True)
+        operands, issued = arrived(ring, step, GATHERED), ()
+        for band in gl.static_range(len(sums)):
+            a = operands[0].slice(ROW + band * PITCH, BAND)
+            issued += (hopper.warpgroup_mma(a, operands[1], pending[band], is_async=True),)
+        pending = under_way(waited(issued, len(sums)))
+        mbarrier.arrive(emptied.index((step + STAGES - 1) % STAGES), pred=step > first)
+    sums = waited(pending, 0)
+    mbarrier.arrive(emptied.index((stop - 1) % STAGES))
     return sums
 
 
 @gluon.jit
-def add_now(total: gl.tensor, partial: gl.tensor) -> gl.tensor:
-    # The compiler would put a plain sum off until after the next band's loop, and run out of registers.
-    return gl.inline_asm_elementwise("add.f32 $0, $1, $2;", "=f,f,f", [total, partial], gl.float32, False, 1)
-
-
-@gluon.jit
-def totals(
-    ring: gl.tuple, first: gl.tensor, stop: gl.tensor, turn: gl.tuple,
-    ROW: gl.constexpr, BANDS: gl.constexpr, PROMOTE: gl.constexpr, GATHERED: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
-    WIDTH: gl.constexpr = ring[1].shape[1]
-    partial, sums = gl.zeros((BAND, WIDTH), gl.float32, accumulator_layout(WIDTH)), ()
-    for _ in gl.static_range(BANDS):
-        sums += (partial,)
-    if PROMOTE:
-        for start in range(first, stop, PROMOTE):
-            end, grown = gl.minimum(start + PROMOTE, stop), ()
-            for band in gl.static_range(BANDS):
-                partial = chain(ring, (partial,), start, end, (), ROW + band * BAND, band == BANDS - 1, GATHERED)[0]
-                grown += (add_now(sums[band], partial),)
-            sums = grown
-    else:
-        sums = chain(ring, sums, first, stop, turn, ROW, True, GATHERED)
+def promoted_sums(
+    ring: gl.tuple, sums: gl.tuple, first: gl.tensor, stop: gl.tensor, ROW: gl.constexpr, GATHERED: gl.constexpr
+) -> gl.tuple:
+    # The bands' products take turns in one set of registers.
+    partial = sums[0]
+    for step in range(first, stop):
+        operands, grown = arrived(ring, step, GATHERED), ()
+        for band in gl.static_range(len(sums)):
+            a = operands[0].slice(ROW + band * PITCH, BAND)
+            partial = waited((hopper.warpgroup_mma(a, operands[1], partial, use_acc=False, is_async=True),), 0)[0]
+            if band == len(sums) - 1:
+                mbarrier.arrive(operands[2])
+            # The compiler would put a plain sum off until after the next product, and run out of registers.
+            grown += (gl.inline_asm_elementwise(_ADD, "=f,f,f", [sums[band], partial], gl.float32, False, 1),)
+        sums = grown
     return sums
 
 
@@ -142,7 +130,7 @@ def store(result: gl.tuple, piece: gl.tensor, top: gl.tensor, end: gl.tensor, le
 
 @gluon.jit
 def tile(
-    ring: gl.tuple, job: gl.tuple, result: gl.tuple, factors: gl.tuple, turns: gl.tuple,
+    ring: gl.tuple, job: gl.tuple, result: gl.tuple, factors: gl.tuple,
     ROW: gl.constexpr, BANDS: gl.constexpr, PROMOTE: gl.constexpr, GATHERED: gl.constexpr,
 ) -> None:  # fmt: skip
     steps, first, group, top, end, left = job
@@ -154,7 +142,7 @@ def tile(
     # These loads are under way during the main loop.
     rows, columns, biases = (), (), ()
     for band in gl.static_range(BANDS * len(by_row)):
-        row = top + ROW + band * BAND + gl.arange(0, BAND, gl.SliceLayout(1, accumulator_layout(PIECE)))
+        row = top + ROW + band * PITCH + gl.arange(0, BAND, gl.SliceLayout(1, accumulator_layout(PIECE)))
         rows += (gl.load(by_row[0] + row, row < end),)
     for part in gl.static_range(PIECES):
         column = left + part * PIECE + gl.arange(0, PIECE, FLAT)
@@ -164,9 +152,14 @@ def tile(
             biases += (gl.load(bias[0] + group * width + column, column < width),)
     if len(by_group):
         common = gl.load(by_group[0] + group)
-    if len(turns):
-        mbarrier.wait(turns[0], turns[1])
-    sums = totals(ring, first, first + steps, turns[2:], ROW, BANDS, PROMOTE, GATHERED)
+    WIDTH: gl.constexpr = ring[1].shape[1]
+    sums = ()
+    for _ in gl.static_range(BANDS):
+        sums += (gl.zeros((BAND, WIDTH), gl.float32, accumulator_layout(WIDTH)),)
+    if PROMOTE:
+        sums = promoted_sums(ring, sums, first, first + steps, ROW, GATHERED)
+    else:
+        sums = fast_sums(ring, sums, first, first + steps, ROW, GATHERED)
     for band in gl.static_range(BANDS):
         parts = pieces(sums[band], PIECE)
         for part in gl.static_range(PIECES):
@@ -176,34 +169,27 @@ def tile(
             if len(bias):
                 piece += gl.convert_layout(biases[part].to(gl.float32), ACROSS)[None, :]
             if left + part * PIECE < width:
-                store(result, piece, top + ROW + band * BAND, end, left + part * PIECE)
+                store(result, piece, top + ROW + band * PITCH, end, left + part * PIECE)
 
 
 @gluon.jit
 def consume(
-    ring: gl.tuple, mail: gl.tuple, turns: gl.shared_memory_descriptor, result: gl.tuple, factors: gl.tuple,
-    GROUP: gl.constexpr, IN_TURN: gl.constexpr, PROMOTE: gl.constexpr, GATHERED: gl.constexpr,
+    ring: gl.tuple, mail: gl.tuple, result: gl.tuple, factors: gl.tuple,
+    ROW: gl.constexpr, PROMOTE: gl.constexpr, GATHERED: gl.constexpr,
 ) -> None:  # fmt: skip
-    BANDS: gl.constexpr = ring[0].shape[1] // (BAND if IN_TURN else 2 * BAND)
-    ROW: gl.constexpr = 0 if IN_TURN else GROUP * BANDS * BAND
-    number = gl.to_tensor(GROUP if IN_TURN else 0)
+    number = gl.to_tensor(0)
     job = receive(mail, number)
     while job[0] > 0:
         rows = job[4] - job[3] - ROW
-        if IN_TURN:
-            turn = (turns.index(GROUP), (number // 2 + 1 - GROUP) % 2, turns.index(1 - GROUP))
-            if rows > BAND:
-                tile(ring, job, result, factors, turn, ROW, BANDS, PROMOTE, GATHERED)
-            else:
-                tile(ring, job, result, factors, turn, ROW, 1, PROMOTE, GATHERED)
+        if ring[0].shape[1] > PITCH and rows > PITCH:
+            tile(ring, job, result, factors, ROW, 2, PROMOTE, GATHERED)
         elif rows > 0:
-            tile(ring, job, result, factors, (), ROW, BANDS, PROMOTE, GATHERED)
+            tile(ring, job, result, factors, ROW, 1, PROMOTE, GATHERED)
         else:
             for step in range(job[1], job[1] + job[0]):
-                slot, phase = slot_and_phase(step, ring[2])
-                mbarrier.wait(ring[2].index(slot), phase)
-                barrier()
-                release(ring, step, True)
-        number += 2 if IN_TURN else 1
+                emptied = arrived(ring, step, False)[2]
+                barrier()  # No warp may still be waiting when the slot is filled again.
+                mbarrier.arrive(emptied)
+        number += 1
         job = receive(mail, number)
     tma.store_wait(0)

@@ -8,12 +8,9 @@ from fp8_inductor.kernels.grouped import staging
 from fp8_inductor.kernels.launch import gluon
 from fp8_inductor.kernels.ops import GroupedMatmul, GroupedWeightGrad, sorted_rows
 
-# The tensor cores add up this many steps of 128 before a promoted sum takes them over in fp32.
-PROMOTE_AFTER = 2
-
 
 def _constants(tile: Tile, fast: bool) -> tuple[int, ...]:
-    return tile.m, tile.n, tile.stages, tile.warps == 4, 0 if fast else PROMOTE_AFTER
+    return tile.m, tile.n, tile.stages, not fast
 
 
 def dense(tensor: Tensor) -> Tensor:

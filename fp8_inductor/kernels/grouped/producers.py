@@ -23,6 +23,7 @@ _GATHER = gl.constexpr(gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0]))
 
 @gluon.jit
 def post(mail: gl.tuple, number: gl.tensor, job: gl.tuple) -> None:
+    # The fields that `receive` names. A tile of no steps says that there are no more.
     boxes, posted, read = mail
     slot, phase = slot_and_phase(number, posted)
     mbarrier.wait(read.index(slot), phase ^ 1)
@@ -31,13 +32,6 @@ def post(mail: gl.tuple, number: gl.tensor, job: gl.tuple) -> None:
         boxes.index(slot * FIELDS + field).store(one)
     barrier()
     mbarrier.arrive(posted.index(slot))
-
-
-@gluon.jit
-def finish(mail: gl.tuple, number: gl.tensor) -> None:
-    # A tile of no steps, for each group of warps.
-    post(mail, number, (0,))
-    post(mail, number + 1, (0,))
 
 
 @gluon.jit
@@ -76,8 +70,8 @@ def feed_rows(
             tile_m, tile_n = swizzled(tile, down, across, swizzle)
             top, left = start + tile_m * HEIGHT, tile_n * WIDTH
             if len(a) > 1:
-                row = gl.minimum(top + gl.arange(0, HEIGHT, gl.SliceLayout(1, _GATHER)), end - 1)
-                source = gl.load(a[1] + row).to(gl.int32)
+                row = top + gl.arange(0, HEIGHT, gl.SliceLayout(1, _GATHER))
+                source = gl.load(a[1] + row, row < end, 0).to(gl.int32)
                 source = gl.minimum(gl.maximum(source + gl.where(source < 0, a[2], 0), 0), a[2] - 1)
                 column = gl.arange(0, DEPTH, gl.SliceLayout(0, _GATHER))[None, :]
             post(mail, number, (steps, number * steps, group, top, end, left))
@@ -86,14 +80,14 @@ def feed_rows(
                 async_load(b, [group * width + left, k * DEPTH], filled, b_slot)
                 if len(a) > 1:
                     where = a[0] + source.to(gl.int64)[:, None] * depth + (k * DEPTH + column)
-                    mask = gl.max_constancy(k * DEPTH + column < depth, [1, 16])
+                    mask = gl.max_constancy((row < end)[:, None] & (k * DEPTH + column < depth), [1, 16])
                     copy_rows(a_slot, gl.multiple_of(where, [16, 16]), mask)
                     async_copy.mbarrier_arrive(filled, increment_count=False)
                 else:
                     async_load(a[0], [top, k * DEPTH], filled, a_slot)
             tile, number = tile + gl.num_programs(0), number + 1
         tile, start, end = tile - down * across, end, following
-    finish(mail, number)
+    post(mail, number, (0,))
     if len(a) > 1:
         async_copy.commit_group()
         async_copy.wait_group(0)
@@ -124,7 +118,7 @@ def feed_blocks(
             async_load(b, [block * width + left, 0], filled, b_slot)
             step += 1
         tile, number = gl.num_programs(0) + gl.atomic_add(schedule, 1, sem="relaxed"), number + 1
-    finish(mail, number)
+    post(mail, number, (0,))
 
 
 @gluon.jit
@@ -157,23 +151,23 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_de
 @gluon.jit
 def run(
     feed: gl.constexpr, fed: gl.tuple, a: gl.tensor, b: gl.tensor, out: gl.tensor, rows: gl.tensor, width: gl.tensor,
-    factors: gl.tuple, HEIGHT: gl.constexpr, WIDTH: gl.constexpr, STAGES: gl.constexpr, IN_TURN: gl.constexpr,
+    factors: gl.tuple, HEIGHT: gl.constexpr, WIDTH: gl.constexpr, STAGES: gl.constexpr,
     PROMOTE: gl.constexpr, GATHERED: gl.constexpr,
 ) -> None:  # fmt: skip
     PIECE: gl.constexpr = _PIECE_BITS // out.dtype.element_ty.primitive_bitwidth
-    READERS: gl.constexpr = 1 if IN_TURN else 2
     tiles = describe(out, rows, width, BAND, PIECE)
     a_ring, b_ring = buffers(a, STAGES, HEIGHT, DEPTH), buffers(b, STAGES, WIDTH, DEPTH)
     first = (out, width, tiles, buffers(out, 1, BAND, PIECE).index(0))
     second = (out, width, tiles, buffers(out, 1, BAND, PIECE).index(0))
-    ring = (a_ring, b_ring, barriers(STAGES, 129 if GATHERED else 1), barriers(STAGES, READERS))
+    # Gathered rows are copied by each of the producer's 128 threads.
+    ring = (a_ring, b_ring, barriers(STAGES, 129 if GATHERED else 1), barriers(STAGES, 2))
     boxes = gl.allocate_shared_memory(gl.int32, [2 * FIELDS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    mail, turns = (boxes, barriers(2, 1), barriers(2, READERS)), barriers(2, 1)
+    mail = (boxes, barriers(2, 1), barriers(2, 2))
     hopper.fence_async_shared()
     gl.warp_specialize(
         [
-            (consume, (ring, mail, turns, first, factors, 0, IN_TURN, PROMOTE, GATHERED)),
-            (consume, (ring, mail, turns, second, factors, 1, IN_TURN, PROMOTE, GATHERED)),
+            (consume, (ring, mail, first, factors, 0, PROMOTE, GATHERED)),
+            (consume, (ring, mail, second, factors, BAND, PROMOTE, GATHERED)),
             (produce, (feed, ring, mail, fed)),
         ],
         [4, 4 if GATHERED else 1],  # the warps of the second and third, and then their registers
@@ -186,24 +180,24 @@ def fp8_grouped_mm(
     a: gl.tensor, b: gl.tensor, out: gl.tensor, a_scale: gl.tensor, b_scale: gl.tensor, ends: gl.tensor,
     bias: gl.tensor, a_rows: gl.tensor, groups: gl.tensor, length: gl.tensor, sources: gl.tensor, swizzle: gl.tensor,
     width: gl.tensor, depth: gl.tensor, BY_COLUMN: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr,
-    STAGES: gl.constexpr, IN_TURN: gl.constexpr, PROMOTE: gl.constexpr,
+    STAGES: gl.constexpr, PROMOTE: gl.constexpr,
 ) -> None:  # fmt: skip
     GATHERED: gl.constexpr = a_rows is not None
     rows = (a, a_rows, sources) if GATHERED else (describe(a, length, depth, HEIGHT, DEPTH),)
     fed = (rows, describe(b, groups * width, depth, WIDTH, DEPTH), ends, (groups, length, width, depth, swizzle))
     by_column, by_group = (b_scale,) if BY_COLUMN else (), () if BY_COLUMN else (b_scale,)
     factors = ((a_scale,), by_column, by_group, () if bias is None else (bias,))
-    run(feed_rows, fed, a, b, out, length, width, factors, HEIGHT, WIDTH, STAGES, IN_TURN, PROMOTE, GATHERED)
+    run(feed_rows, fed, a, b, out, length, width, factors, HEIGHT, WIDTH, STAGES, PROMOTE, GATHERED)
 
 
 @gluon.jit
 def fp8_grouped_wgrad(
     a: gl.tensor, b: gl.tensor, out: gl.tensor, scale: gl.tensor, schedule: gl.tensor, groups: gl.tensor,
     blocks: gl.tensor, swizzle: gl.tensor, height: gl.tensor, width: gl.tensor, HEIGHT: gl.constexpr,
-    WIDTH: gl.constexpr, STAGES: gl.constexpr, IN_TURN: gl.constexpr, PROMOTE: gl.constexpr,
+    WIDTH: gl.constexpr, STAGES: gl.constexpr, PROMOTE: gl.constexpr,
 ) -> None:  # fmt: skip
     # a is [blocks, height, 128] and b is [blocks, width, 128], as `staging` lays them out.
     a_tiles = describe(a, blocks * height, DEPTH, HEIGHT, DEPTH)
     b_tiles = describe(b, blocks * width, DEPTH, WIDTH, DEPTH)
     fed, factors = (a_tiles, b_tiles, schedule, (groups, blocks, height, width, swizzle)), ((), (), (scale,), ())
-    run(feed_blocks, fed, a, b, out, groups * height, width, factors, HEIGHT, WIDTH, STAGES, IN_TURN, PROMOTE, False)
+    run(feed_blocks, fed, a, b, out, groups * height, width, factors, HEIGHT, WIDTH, STAGES, PROMOTE, False)
