@@ -122,6 +122,18 @@ def test_tokens_that_lie_by_columns(device):
     assert roles() == ALL
 
 
+@pytest.mark.internals
+def test_a_number_of_tokens_that_depends_on_data(device):
+    """As after the all-to-all of expert parallelism."""
+    model = layer(wrap=lambda f, x, w, ends: f(x[x[:, 0] < 100], w, ends))
+    function, given = compiled(model, fullgraph=True), inputs()
+    assert_each_like_yardstick(run(function, model, *given), model, *given)
+    x, ends, grad = given
+    x.data[:, 0] = 200
+    output, *grads = run(function, model, x, ends * 0, grad[:0])
+    assert output.shape == (0, HIDDEN) and not any(each.any() for each in grads) and roles() == ALL
+
+
 def test_e5m2_gradients(device):
     model, given = layer(), inputs()
     got, want = run(compiled(model, {"fp8.grad_dtype": "e5m2"}), model, *given), run(model, model, *given)

@@ -49,7 +49,9 @@ def obstacle(linear: Linear) -> str:
     dtype = value(linear.node).dtype
     if dtype not in (*HALVES, torch.float32):
         return f"its dtype is {dtype}"
-    if depends_on_data(linear.batch) or (linear.is_batched and depends_on_data(tokens)):
+    if depends_on_data(linear.batch) or (
+        linear.is_batched and len(shape(linear.node)) == 3 and depends_on_data(tokens)
+    ):
         return "the size of its batch depends on data, and may be zero"
     if hint(tokens * outputs * inputs * linear.batch) == 0:
         return "it is empty"

@@ -16,7 +16,7 @@ from torch import fx
 
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.cards.targets import Target
-from fp8_inductor.kernels.formats import E4M3, E5M2
+from fp8_inductor.kernels.formats import ALIGNMENT, E4M3, E5M2
 from fp8_inductor.kernels.grouped import library, probe
 from fp8_inductor.kernels.matmul import table
 from fp8_inductor.options import Options
@@ -43,6 +43,8 @@ class _GroupedRewriter(StoredRewriter):
         mm = ops.GroupedMatmul(a.data, a.scale, b.data, b.scale, ends, fast, *blocks, added and added.bias)
         product = build(ops.grouped_scaled_mm, *mm._replace(dtype=value(node).dtype))
         product.meta[SERVES] = (node.name,)
+        if depends_on_data(decision.linear.sizes[0]):  # `token_matrix` has added rows, which lie after the last group
+            product = build(aten.slice.Tensor, product, 0, 0, -ALIGNMENT)
         if matmul.swapped:  # as the gradient of an input that lies by columns is
             product = build(aten.clone.default, swap(build, product), memory_format=torch.contiguous_format)
         self.results.update(dict.fromkeys([node, added.total] if added else [node], product))
@@ -88,8 +90,6 @@ class GroupedMatmuls(Conversion):
             return f"there is no grouped FP8 matmul for the {target.name}"
         if not isinstance(linear.batch, int):
             return "the number of experts is dynamic"
-        if depends_on_data(linear.input.rows):
-            return "the number of tokens in this grouped matmul depends on data, and may be zero"
         if not (why := _why_not_ours(linear, target, options)):
             return ""
         if matmul.role == "wgrad":

@@ -14,7 +14,7 @@ from fp8_inductor.passes.rewrite.casts import sizes_of, swap
 def token_matrix(build: Builder, linear: Linear, matrix: Matrix) -> Matrix:
     """An input or a gradient. A batch that shares one weight is folded into the rows."""
     padded = depends_on_data(linear.sizes[0])
-    if linear.is_batched or (len(shape(matrix.node)) == 2 and not padded):
+    if linear.is_batched if len(shape(matrix.node)) == 3 else not padded:
         return matrix
     node = swap(build, matrix.node) if matrix.transposed else matrix.node
     if len(shape(node)) == 3:
