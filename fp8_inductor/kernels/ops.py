@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from fp8_inductor.kernels import blocks, reference
+from fp8_inductor.kernels import blocks, reference, routing
 from fp8_inductor.kernels.formats import Block
 
 library = torch.library.Library("fp8_inductor", "DEF")
@@ -98,6 +98,10 @@ grouped_scaled_mm = define(
     lambda *args: fake_scaled_mm(*args[:5], torch.bfloat16),
     opaque=True,
 )
+take_rows = define(routing.take_rows, "(Tensor x, Tensor? index, Tensor? order=None) -> Tensor")
+sum_rows = define(routing.sum_rows, "(Tensor x, Tensor index, Tensor? weights, ScalarType dtype) -> Tensor")
+sum_runs = define(routing.sum_runs, "(Tensor x, Tensor ids, int count) -> Tensor")
+join = define(routing.join, "(Tensor first, Tensor second, bool interleaved) -> Tensor")
 snapshot = define(reference.snapshot, "(Tensor x) -> Tensor", opaque=True)
 dequantize = define(
     blocks.dequantize, '(Tensor data, Tensor scale, ScalarType dtype, str block="row") -> Tensor', _fake_cast

@@ -26,6 +26,7 @@ from fp8_inductor.passes.plan.lengths import Lengths
 from fp8_inductor.passes.plan.other_work import describe_other
 from fp8_inductor.passes.plan.planner import Planner
 from fp8_inductor.passes.rewrite.conversion import Conversion
+from fp8_inductor.passes.rewrite.routing import fuse_routing, has_experts
 from fp8_inductor.reporting.records import GraphRecord, MatmulRecord, cause_of
 
 log = logging.getLogger("fp8_inductor")
@@ -93,6 +94,23 @@ class Driver:
                 conversion.rewrite(graph, decisions)
                 check_formats(graph)
         return rows
+
+    def fuse_routing(self, graph: fx.Graph) -> None:
+        """A failure here leaves the grouped matmuls converted."""
+        if not has_experts(graph):
+            return
+        try:
+            with contextlib.ExitStack() as stack:
+                for observer in self.observers:
+                    stack.enter_context(observer.converting("routing", graph, []))
+                with transaction(graph):
+                    fuse_routing(graph)
+                    check_formats(graph)
+        except Exception as error:
+            if self.options.strict:
+                raise
+            log.debug("The routing pass failed", exc_info=True)
+            self.record.faults.append(f"A graph's routing is not fused, because the passes failed: {cause_of(error)}")
 
     def target_of(self, device: torch.device) -> Target | None:
         """Kernels are for the real card, whatever `fp8.target` says, unless they are never to run."""

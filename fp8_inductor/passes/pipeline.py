@@ -26,6 +26,7 @@ class Pipeline:
         self.driver = Driver(options, inputs, observers)
         self.options, self.record = options, self.driver.record
         self.portable = False  # leave out all that needs Inductor's lowering interface
+        self.fuses_routing = True
 
     def hooks(self, key: str, inductor: dict[str, Any]) -> dict[str, Any]:
         return install(key, inductor, self.before_joint_passes, self.after_joint_passes, self.after_partitioning)
@@ -33,6 +34,8 @@ class Pipeline:
     def before_joint_passes(self, graph: fx.Graph) -> None:
         self.driver.begin(graph)
         self.driver.convert(graph, [each for each in CONVERSIONS if not each.late])
+        if self.fuses_routing:
+            self.driver.fuse_routing(graph)
 
     def after_joint_passes(self, graph: fx.Graph) -> None:
         self.driver.convert(graph, [each for each in CONVERSIONS if each.late])

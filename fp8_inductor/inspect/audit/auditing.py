@@ -50,6 +50,7 @@ class _Auditor:
             return boxed(lambda *args: _Run(half, self, inputs, prober, phase).run(*args))
 
         pipeline = Pipeline(self.seen.options, inputs, [prober])
+        pipeline.fuses_routing = False  # The marked casts must stay as they are. Fused, they give the same bytes.
         compiled = self.seen.compile(pipeline, module, example_inputs, interpret)
         rows = {row.node: row for row in pipeline.record.matmuls}
         self.records |= {site: rows[site.node] for site in prober.sites}

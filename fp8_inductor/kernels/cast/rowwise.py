@@ -146,6 +146,10 @@ def run(program: Program, inputs: Sequence[Any], launcher: Launcher, first: Exte
         f"row = (first + tl.arange(0, ROWS)[:, None]).to({writer.index_type})",
         f"row_ok = (row < {writer.rows}){exact}",
     ]
+    if program.order is not None:
+        (step,) = writer.layouts[program.order].strides
+        listed = f"{writer.input(program.order)} + row * {writer.extent(step)}"
+        rows.append(f"row = tl.load({listed}, row_ok, 0).to({writer.index_type})")
     first_chunk = writer.size if writer.count > 1 else program.width
     columns = ["column = tl.arange(0, BLOCK)[None, :]", column_mask(first_chunk, "BLOCK")]
     body = [*columns, *writer.head]

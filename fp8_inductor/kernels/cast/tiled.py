@@ -15,6 +15,9 @@ def _tiles(program: Program) -> list[tuple[int, int, int]]:
     read, sums = program.bytes_read, program.has_column_sums
     if any(output.kind == "transposed" for output in program.outputs):
         tiles = [(128, 128, 4), (128, 64, 4)] if read == 1 else [(128, 64, 4)] if sums else [(64, 64, 4), (128, 64, 4)]
+    elif program.gathers > 1:
+        # Long stretches of few rows, and fewer the more rows are added up.
+        tiles = [(2, 512, 4), (4, 512, 4), (1, 2048, 4)] if program.gathers > 4 else [(4, 512, 4), (8, 512, 4)]
     else:
         tiles = [(32, 128, 4), (16, 256, 4), (64, 128, 8)]
     # The number of partial sums follows from the tile's height, so that cannot vary.

@@ -28,13 +28,18 @@ class Source:
     width: int = 0  # of the piece, where only some of the program's columns are computed from it
     top: int = 0  # its first row, among contiguous matrices that lie one under another
     transposed: bool = False  # an [N, 1] tensor that holds one value per column
+    choice: int = 0  # the column that a "choice" reads, of a vector or of a matrix with a few values for each row
+    paired: bool = False  # two columns of bf16 are read as one of int32
 
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """One step. Floats are computed in fp32, except that FP8 values stay as they are until they are used."""
+    """One step. Floats are computed in fp32, except that FP8 values stay as they are until they are used.
 
-    op: str  # "load", "constant", "dot", "row_sum", "row_max", "round", "beside", or a key of `pointwise.FORMULAS`
+    A load with an argument is a gather: the argument says which row to read, or -1 for zeros.
+    """
+
+    op: str  # load, choice, constant, dot, row_sum, row_max, round, beside, join, half, or in `pointwise.FORMULAS`
     args: tuple[Value, ...]
     dtype: torch.dtype
     rows: bool  # whether it varies from row to row
@@ -76,7 +81,7 @@ def walk(roots: Iterable[Value]) -> Iterator[Value]:
 @dataclass(frozen=True)
 class Output:
     value: Value
-    kind: str  # "full", "row", "column", "scalar", "transposed" or "column_sum"
+    kind: str  # "full", "row", "column", "scalar", "transposed", "joined" or "column_sum"
     shape: tuple[Extent, ...]  # a matrix in FP8 may be larger than its values, and is then padded with zeros
     dtype: torch.dtype
 
@@ -87,6 +92,7 @@ class Program:
     rows_hint: int
     width: int
     outputs: tuple[Output, ...]
+    order: int | None = None  # the input that lists the rows in the best order to work on them
 
     def values(self, *ops: str) -> list[Value]:
         return [value for value in walk(output.value for output in self.outputs) if value.op in ops]
@@ -96,6 +102,10 @@ class Program:
         """For each element."""
         loads = [load for load in self.values("load") if load.is_full]
         return -(-sum(load.dtype.itemsize * (load.detail[0].width or self.width) for load in loads) // self.width)
+
+    @property
+    def gathers(self) -> int:
+        return sum(bool(load.args) for load in self.values("load"))
 
     @property
     def has_column_sums(self) -> bool:

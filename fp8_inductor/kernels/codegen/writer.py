@@ -5,6 +5,7 @@ The kernel around them defines `row` [R, 1], `column` [1, C], and the masks `row
 
 import math
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -61,7 +62,7 @@ class Writer(Signature):
         spans = [program.rows * program.width]
         spans += [sum(n * s for n, s in zip(each.sizes, each.strides, strict=True)) for each in self.layouts]
         self.index_type = "tl.int32" if all(is_static(span) and span < 2**30 for span in spans) else "tl.int64"
-        exact = [out.value for out in program.outputs if out.kind == "full" and out.dtype not in FP8]
+        exact = [out.value for out in program.outputs if out.kind in ("full", "joined") and out.dtype not in FP8]
         self._exact = set(walk(exact))
 
     def input(self, index: int) -> str:
@@ -99,6 +100,11 @@ class Writer(Signature):
         if op == "load":
             widen = value.dtype.is_floating_point and value.dtype not in FP8
             return self.load(value) + (".to(tl.float32)" if widen else "")
+        if op == "choice":
+            return self._choice(value)
+        if op == "half":
+            bits = f"{self.name(args[0])} & -65536" if value.detail else f"{self.name(args[0])} << 16"
+            return f"({bits}).to(tl.float32, bitcast=True)"
         if op == "constant":
             if value.dtype == torch.bool:
                 return f"tl.full((), {int(value.detail)}, tl.int1)"
@@ -149,8 +155,28 @@ class Writer(Signature):
         # Magnitudes order as their bits do, with NaN on top, and a warp reduces integers in one instruction.
         return f"tl.max({operand}.to(tl.int32, bitcast=True), 1).to(tl.float32, bitcast=True)[:, None]"
 
+    def _choice(self, value: Value) -> str:
+        source, strides = value.detail, self.layouts[value.detail.index].strides
+        place = f"{self.input(source.index)} + row * {self.extent(strides[0])}"
+        place += f" + {self.extent(source.choice * strides[-1])}" if source.choice else ""
+        if value.dtype.is_floating_point:
+            return f"tl.load({place}, row_ok).to(tl.float32)"
+        return f"tl.load({place}, row_ok, -1).to({self.index_type})"
+
+    def _gather(self, value: Value) -> str:
+        row, (source,) = self.name(value.args[0]), value.detail
+        down, across = self.layouts[source.index].strides
+        column = self.column if across == 1 else f"{self.column}.to({self.index_type}) * {self.extent(across)}"
+        place = f"{self.input(source.index)} + {row} * {self.extent(down)} + {column}"
+        return f"tl.load({place}, ({row} >= 0) & {self.column_ok}, 0.0)"
+
     def load(self, value: Value) -> str:
         first, *rest = value.detail
+        if value.args:
+            return self._gather(value)
+        if first.paired:
+            pairs = f"{self.input(first.index)}.to(tl.pointer_type(tl.int32))"
+            return f"tl.load({pairs} + row * {self.program.width} + {self.column}, row_ok & {self.column_ok})"
         if rest and rest[0].top:
             starts = [f"{self.input(each.index)} + (row - {each.top}) * {self.program.width}" for each in value.detail]
             text = starts[0]
@@ -210,6 +236,8 @@ class Writer(Signature):
 
     def store(self, output: Output, pointer: str, only: str = "") -> str:
         """The line that stores a value as it is laid out. `only` narrows the mask."""
+        if output.kind == "joined":
+            return self._store_joined(output, pointer)
         if output.kind == "full" and (pitch := output.shape[-1]) != self.program.width:
             data, mask = self.zeroed(output, self.column_ok), f"row_ok & ({self.column} < {pitch})"
             return f"tl.store({pointer} + row * {pitch} + {self.column}, {data}, {mask})"
@@ -221,6 +249,18 @@ class Writer(Signature):
         }[output.kind]
         pointer = self.pointer(output.value, pointer)
         return f"tl.store({pointer}{offset}, {self.converted(output)}, {mask}{f' & ({only})' if only else ''})"
+
+    def _store_joined(self, output: Output, pointer: str) -> str:
+        width, mask = self.program.width, f"row_ok & {self.column_ok}"
+        first, second = (self.converted(replace(output, value=piece)) for piece in output.value.args)
+        if not output.value.detail:
+            place = f"{pointer} + row * {2 * width} + {self.column}"
+            return f"tl.store({place}, {first}, {mask}); tl.store({place} + {width}, {second}, {mask})"
+        # Interleaved. A pair is stored as one integer, so that no value has to move to another thread.
+        bits = 8 * output.dtype.itemsize
+        first, second = (f"{each}.to(tl.uint{bits}, bitcast=True).to(tl.uint{2 * bits})" for each in (first, second))
+        place = f"{pointer}.to(tl.pointer_type(tl.uint{2 * bits})) + row * {width} + {self.column}"
+        return f"tl.store({place}, {first} | ({second} << {bits}), {mask})"
 
     def zeroed(self, output: Output, inside: str) -> str:
         """An output's FP8 values, and zeros wherever the mask `inside` is false."""

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from fp8_inductor.passes.graph.fallback_experts import open_fallback_experts
+
 _PADDING = 1  # the type of a mask of [batch, keys]
 
 
@@ -89,6 +91,7 @@ _SPELT: dict[str, Callable[..., Any]] = {
 
 def open_fused_layers(module: fx.GraphModule) -> None:
     """In Dynamo's graph, so that autograd's tracing sees linears."""
+    open_fallback_experts(module)
     for name, spelt in _SPELT.items():
         for node in module.graph.find_nodes(op="call_function", target=getattr(torch, name, spelt)):
             if not any(getattr(each.meta.get("example_value"), "is_nested", False) for each in node.all_input_nodes):

@@ -20,8 +20,10 @@ from fp8_inductor.passes.graph.nodes import (
     aten,
     extent,
     first_input,
+    is_pointwise,
     is_reshape,
     is_tensor,
+    is_view,
     keeps_dims,
     op,
     reduced_dims,
@@ -36,7 +38,8 @@ COPIES = frozenset({aten.expand.default, aten.clone.default, CONVERT})
 CONSTANTS = frozenset({aten.full.default, aten.scalar_tensor.default})
 ROW_REDUCTIONS = frozenset({aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.any.dim})
 OURS = frozenset({ops.scale_for, ops.guard, ops.cast, ops.rescale})
-LAYOUTS = frozenset({ops.transpose, ops.pad})  # which happen as a value is stored
+LAYOUTS = frozenset({ops.transpose, ops.pad, ops.join})  # which happen as a value is stored
+GATHERS = frozenset({ops.take_rows, ops.sum_rows})  # which happen as a value is loaded
 POWERS = (1, 2, 3, -1, -2, 0.5, -0.5)
 _STEPS_FROM_VARIANCE = 4
 
@@ -52,6 +55,21 @@ def is_statistic(node: fx.Node) -> bool:
 
 def is_stacking(concatenation: fx.Node) -> bool:
     return len(shape(concatenation)) == 2 and concatenation.args[1:] in ((), (0,), (-2,))
+
+
+def is_alternation(node: fx.Node) -> bool:
+    """The even or the odd columns of a matrix of bf16 that lies in memory. A kernel reads them in pairs."""
+    if node.target is not aten.slice.Tensor or len(node.args) != 5 or len(shape(node)) != 2:
+        return False
+    source, (dim, start, _, step) = first_input(node), node.args[1:]
+    is_half = dim in (1, -1) and start in (0, 1) and step == 2 and same(2 * shape(node)[1], shape(source)[1])
+    is_stored = not is_pointwise(source) and not is_view(source) and value(source).is_contiguous()
+    return is_half and is_stored and value(node).dtype == torch.bfloat16
+
+
+def reads_memory(node: fx.Node) -> bool:
+    """Whether a kernel that computes a node loads its inputs, and never computes those."""
+    return node.target in (ops.scaled_mm, aten.cat.default, *GATHERS) or is_alternation(node)
 
 
 def _is_ours_to_compute(node: fx.Node) -> bool:
@@ -144,6 +162,9 @@ class Domain:
         sizes = shape(first_input(node))
         left = [dim for dim in range(-len(sizes), 0) if dim not in reduced_dims(node) and not same(sizes[dim], 1)]
         return left == [-1] and _is_ours_to_compute(node)
+
+    def is_indirect_load(self, node: fx.Node) -> bool:
+        return (node.target in GATHERS or is_alternation(node)) and self.is_full(node) and _is_ours_to_compute(node)
 
     def is_concatenation(self, node: fx.Node) -> bool:
         """Of tensors side by side, or matrices one under another, which a kernel can read where they lie."""

@@ -19,7 +19,7 @@ from torch import fx
 from fp8_inductor.internals import inductor_config, stable_topological_sort
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.cards.targets import Target
-from fp8_inductor.kernels.cast import align, largest_scale, rowwise, side_by_side, tiled
+from fp8_inductor.kernels.cast import align, largest_scale, rowwise, run_sums, side_by_side, tiled
 from fp8_inductor.kernels.codegen.program import Launcher
 from fp8_inductor.kernels.launch.inductor import InductorLauncher, as_lowering, dense, in_memory, tunes_casts
 from fp8_inductor.kernels.matmul import epilogue, lowering, streaming, summed, table, torch_mm
@@ -61,7 +61,7 @@ class _Written(NamedTuple):
 def _kernel_for(region: Region, target: Target) -> _Written:
     program, inputs = translate(region)
     packed = [index for dot in program.values("dot") for index in dot.detail]
-    stacks = [load.detail for load in program.values("load") if load.detail[-1].top]
+    stacks = [load.detail for load in program.values("load") if load.detail[-1].top or load.detail[0].paired]
     packed += [source.index for sources in stacks for source in sources]
     if region.kind == "tiles":
         turned = [first_input(node) for node in region.outputs if node.target is ops.transpose]
@@ -156,6 +156,11 @@ class _Fusion:
             kernel = functools.partial(largest_scale.run, lengths=[shape(node)[0] for node in group])
             self._launch(kernel, [first_input(node) for node in group], range(len(group)), group)
 
+    def run_sums(self) -> None:
+        for node in self.present(ops.sum_runs):
+            kernel = functools.partial(run_sums.run, count=shape(node)[0], dtype=value(node).dtype)
+            self._launch(kernel, node.all_input_nodes, range(2), [node])
+
     def epilogues(self) -> None:
         """Where partitioning has put an epilogue out of reach, the same kernel runs with only scales and bias."""
         matmuls = self.matmuls(table.EPILOGUE, table.WRITES_FP8)
@@ -224,6 +229,7 @@ def fuse(graph: fx.Graph, target_of: Callable[[torch.device], Target | None], pi
             fusion.sums()
             fusion.casts()
             fusion.largest_scales()
+            fusion.run_sums()
             fusion.epilogues()
             fusion.streams()
             stable_topological_sort(graph)

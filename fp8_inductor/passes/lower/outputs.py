@@ -10,7 +10,7 @@ from torch import fx
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.formats import FP8
 from fp8_inductor.passes.graph.nodes import CONVERT, aten, is_pointwise, is_view, value
-from fp8_inductor.passes.lower.domain import CONSTANTS, LAYOUTS, OURS, VIEWS, Domain, narrows
+from fp8_inductor.passes.lower.domain import CONSTANTS, LAYOUTS, OURS, VIEWS, Domain, is_alternation, narrows, reads_memory
 
 _REDUCTIONS = (aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.var_mean.correction)
 _FUSES_ITS_INPUT = {*OURS, *LAYOUTS, aten.cat.default, *_REDUCTIONS}
@@ -41,13 +41,13 @@ class _Recomputation:
             sources = domain.sources(node)
             self._reduces[node] = domain.is_row_reduction(node) or any(self._reduces.get(each) for each in sources)
             whole = [self._reads.get(each, frozenset([each])) for each in sources if domain.is_full(each)]
-            is_read_itself = node.target in (ops.scaled_mm, aten.cat.default)
+            is_read_itself = reads_memory(node)
             self._reads[node] = frozenset([node]) if is_read_itself else frozenset().union(*whole)
 
     def is_worse_than_writing(self, node: fx.Node, readers: Collection[fx.Node]) -> bool:
-        if node.target in (*LAYOUTS, ops.scaled_mm) or self._domain.is_column_sum(node):
+        if node.target in (*LAYOUTS, ops.scaled_mm, ops.sum_rows) or self._domain.is_column_sum(node):
             return True
-        if node.target in _FREE:
+        if node.target in _FREE or is_alternation(node):
             return False
         if not self._domain.is_full(node):
             return self._reduces[node] or node.target in OURS

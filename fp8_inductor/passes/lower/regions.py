@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import fx
@@ -18,11 +18,11 @@ from fp8_inductor.kernels.cast.row_configs import WIDEST_WITH_SUMS
 from fp8_inductor.kernels.formats import FP8
 from fp8_inductor.passes.graph.builder import RULE
 from fp8_inductor.passes.graph.nodes import HALVES, aten, first_input, is_backward, value
-from fp8_inductor.passes.lower.domain import CONSTANTS, COPIES, LAYOUTS, OURS, VIEWS, Domain, is_stacking, narrows
+from fp8_inductor.passes.lower.domain import CONSTANTS, COPIES, GATHERS, LAYOUTS, OURS, VIEWS, Domain, is_stacking, narrows, reads_memory
 from fp8_inductor.passes.lower.outputs import choose_outputs, needs_memory
 from fp8_inductor.passes.lower.scales import epilogue_can_scale, is_deferred_measurement, measures
 
-ROOTS = (ops.cast, ops.rescale, ops.transpose)
+ROOTS = (ops.cast, ops.rescale, ops.transpose, ops.sum_rows)
 _FLOATS = (torch.float32, *HALVES)
 _MOST_NODES = 160
 _MOST_LOADS = 8  # whole tensors that one kernel reads
@@ -42,6 +42,15 @@ class Region:
     @property
     def full_loads(self) -> list[fx.Node]:
         return [node for node in self.loads if self.domain.is_full(node)]
+
+    @property
+    def gathers(self) -> bool:
+        return any(node.target is ops.take_rows and node.args[1] for node in self.members)
+
+    def holds(self) -> list[fx.Node]:
+        """The whole tensors that it has in registers. What it gathers from is not among them."""
+        sources = {first_input(node) for node in self.members if node.target in GATHERS}
+        return [node for node in (*self.loads, *self.members) if self.domain.is_full(node) and node not in sources]
 
     def used_too_early(self) -> list[fx.Node]:
         """A column sum or a new layout is whole only when the kernel has ended, so nothing in the kernel can use it."""
@@ -87,6 +96,8 @@ class RegionFinder:
 
     def around(self, root: fx.Node) -> Region | None:
         """The largest region of the best kind: a matmul's epilogue, else whole rows if it reduces, else tiles."""
+        if root.target is ops.sum_rows:
+            return self._around_sum(root)
         domain = Domain.of(first_input(root))
         if domain is None or (root.target is not ops.transpose and not domain.is_elementwise(root)):
             return None
@@ -95,6 +106,31 @@ class RegionFinder:
             rows = self._producers("rows", domain, root)
             region = rows if any(map(domain.is_row_reduction, rows.members)) else None
         return self._with_consumers(region or self._producers("tiles", domain, root))
+
+    def _around_sum(self, total: fx.Node) -> Region | None:
+        """A sum over choices with the elementwise ops that alone use it, such as a residual's addition.
+
+        It writes nothing else, so the kernels before it, which feed the router, stay as they are without it.
+        """
+        if (domain := Domain.of(total)) is None or not domain.is_indirect_load(total):
+            return None
+        region, last = self._extended(Region("tiles", domain), total, set()), total
+        while len(last.users) == 1 and domain.is_full(last := next(iter(last.users))) and domain.is_elementwise(last):
+            is_no_larger = value(last).dtype in _FLOATS and value(last).itemsize <= value(total).itemsize
+            if is_no_larger and last.target not in VIEWS and value(last).is_contiguous():
+                longer = self._extended(Region("tiles", domain), last, set(), _MOST_LOADS // 2)
+                if total in longer.members and not {*OURS, *GATHERS} & set(self._shared(longer, last)):
+                    region = replace(longer, outputs=[last])
+        return region
+
+    @staticmethod
+    def _shared(region: Region, last: fx.Node) -> list[object]:
+        """The ops of the members that something outside the region needs too, directly or not."""
+        needed: set[fx.Node] = set()
+        for node in reversed(region.members):
+            if node is not last and any(user not in region.members or user in needed for user in node.users):
+                needed.add(node)
+        return [node.target for node in needed]
 
     def matmuls_before(self, cast: fx.Node) -> Region | None:
         """The matmuls that can do a cast in their epilogue, with the ops between."""
@@ -141,7 +177,7 @@ class RegionFinder:
             return False
         if domain.follows_column_variance(node):
             return False  # Triton 3.6 cannot compile Inductor's batch norm once it must store the variance for us
-        if domain.is_concatenation(node):
+        if domain.is_concatenation(node) or domain.is_indirect_load(node):
             return region.kind != "matmul"
         if region.kind == "rows":
             return domain.is_elementwise(node) or domain.is_row_reduction(node)
@@ -162,16 +198,16 @@ class RegionFinder:
         pending = [root]
         while pending:
             node = pending.pop()
-            reads_memory = node.target in (ops.scaled_mm, aten.cat.default)
+            is_load = reads_memory(node)
             for source in [] if node.target in CONSTANTS else domain.sources(node):
                 if node.target is aten.cat.default and (piece := self._piece(source, node, root)):
                     grown.pieces[source] = piece
                     grown.loads |= piece.loads
                     continue
-                if source in grown.loads or (source in grown.members and not reads_memory):
+                if source in grown.loads or (source in grown.members and not is_load):
                     continue
                 room = len(grown.members) < _MOST_NODES and loaded + len(pending) < 2 * _MOST_LOADS
-                if not reads_memory and room and source not in boundary and self._takes(grown, source, root):
+                if not is_load and room and source not in boundary and self._takes(grown, source, root):
                     grown.members[source] = None
                     pending.append(source)
                     continue
@@ -193,7 +229,7 @@ class RegionFinder:
             return None
         piece = self._extended(empty, node, set(), _MOST_LOADS // 2)
         targets = {member.target for member in piece.members}
-        is_plain = not targets & {aten.cat.default, *OURS} and set(piece.outputs) <= {node}
+        is_plain = not (targets & OURS or any(map(reads_memory, piece.members))) and set(piece.outputs) <= {node}
         return piece if is_plain and targets - VIEWS - COPIES - CONSTANTS and piece.full_loads else None
 
     def _circular(self, region: Region) -> set[fx.Node]:
@@ -226,12 +262,12 @@ class RegionFinder:
             if region.kind == "rows":
                 return measures(node) or self.is_better_deferred(node)
             return region.kind == "matmul" or not measures(node)
-        return region.kind == "rows" and RULE in node.meta and domain.is_row_reduction(node)
+        return region.kind == "rows" and (RULE in node.meta or region.gathers) and domain.is_row_reduction(node)
 
     def _consumers(self, region: Region) -> list[fx.Node]:
         """Candidates downstream of the whole tensors that the region holds."""
         domain, found = region.domain, []
-        front = [node for node in (*region.loads, *region.members) if domain.is_full(node)]
+        front = region.holds()
         seen = set(front)
         for _ in range(_REACH):
             users = dict.fromkeys(user for node in front for user in node.users if user not in seen)
@@ -251,6 +287,8 @@ class RegionFinder:
             if is_crowded and region.kind == "rows" and self.is_better_deferred(node):
                 continue
             may_load = node.target is ops.cast and (region.kind != "rows" or measures(node))
+            # A routing weight's gradient is the product of the gathered gradient and the expert's result.
+            may_load |= region.gathers and region.domain.is_row_reduction(node)
             region = self._with(region, node, max(len(region.full_loads), may_load * _MOST_LOADS // 2))
         # Another user may want a value in a narrower dtype than the kernel computes it in.
         for node in [user for member in region.members for user in member.users if narrows(user)]:
@@ -258,4 +296,7 @@ class RegionFinder:
                 region = self._with(region, node)
         for node in [user for member in region.members for user in member.users if user.target is ops.pad]:
             region = region if region.kind == "matmul" else self._with(region, node)
+        for node in [user for member in region.members for user in member.users if user.target is ops.join]:
+            if region.kind == "rows" and all(piece in region.members for piece in node.all_input_nodes):
+                region = self._with(region, node)
         return region

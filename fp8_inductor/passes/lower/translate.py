@@ -4,6 +4,7 @@ As in Inductor, half-precision intermediates stay in fp32, unless `emulate_preci
 stored is rounded first, so that the kernel goes on with just what a later reader will see.
 """
 
+import functools
 import itertools
 from typing import Any
 
@@ -15,18 +16,22 @@ from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.codegen.program import Output, Program, Source, Value, apply, constant
 from fp8_inductor.kernels.codegen.simplify import divide, folded, power, reciprocal, tanh_by_sigmoid
 from fp8_inductor.kernels.formats import FP8
-from fp8_inductor.passes.graph.nodes import HALVES, aten, extent, first_input, hint, op, same, shape, value
-from fp8_inductor.passes.lower.domain import CONSTANTS, COPIES, LAYOUTS, OURS, VIEWS, Domain, is_stacking, is_statistic
+from fp8_inductor.passes.graph.nodes import HALVES, argument, aten, extent, first_input, hint, op, same, shape, value
+from fp8_inductor.passes.lower.domain import CONSTANTS, COPIES, LAYOUTS, OURS, VIEWS, Domain, is_alternation, is_stacking, is_statistic
 from fp8_inductor.passes.lower.outputs import result_of
 from fp8_inductor.passes.lower.regions import Region
 from fp8_inductor.passes.lower.scales import measures
 
-_EXACT = ("load", "constant", "round", "beside")
+_EXACT = ("load", "constant", "round", "beside", "join", "half")
 _KINDS = {(True, True): "full", (True, False): "row", (False, True): "column", (False, False): "scalar"}
+
+_LAYOUT_KINDS = {ops.transpose: "transposed", ops.pad: "full", ops.join: "joined"}
 
 
 def _is_half(x: Value) -> bool:
-    return all(map(_is_half, x.args)) if x.op in ("copy", "beside") else x.op in ("load", "round") and x.dtype in HALVES
+    if x.op in ("copy", "beside"):
+        return all(map(_is_half, x.args))
+    return x.op in ("load", "round", "half") and x.dtype in HALVES
 
 
 class _Translation:
@@ -102,6 +107,24 @@ class _Translation:
             start += shape(piece)[0 if is_stack else -1]
         return Value("load", (), value(node).dtype, True, True, tuple(sources))
 
+    def choice(self, node: fx.Node, column: int) -> Value:
+        return Value("choice", (), value(node).dtype, True, False, Source(self.index(node), choice=column))
+
+    def gather(self, x: fx.Node, index: fx.Node | None, column: int = 0) -> Value:
+        row = (self.choice(index, column),) if index else ()
+        return Value("load", row, value(x).dtype, True, True, (Source(self.index(x)),))
+
+    def sum_of_rows(self, x: fx.Node, index: fx.Node, weights: fx.Node | None) -> Value:
+        terms = [self.gather(x, index, column) for column in range(shape(index)[1])]
+        if weights:
+            terms = [apply("mul", [term, self.choice(weights, column)]) for column, term in enumerate(terms)]
+        return apply("copy", [functools.reduce(lambda a, b: apply("add", [a, b]), terms)])
+
+    def alternation(self, node: fx.Node) -> Value:
+        source = Source(self.index(first_input(node)), paired=True)
+        pairs = self.values.setdefault(source, Value("load", (), torch.int32, True, True, (source,)))
+        return apply("half", [pairs], value(node).dtype, node.args[2])
+
     def compute(self, node: fx.Node) -> Value:
         target, dtype = node.target, value(node).dtype
         if target in CONSTANTS:
@@ -112,6 +135,15 @@ class _Translation:
             return self.concatenation(node)
         if is_statistic(node):
             return self.statistic(node)
+        args: Any = node.args
+        if target is ops.take_rows:
+            return self.gather(*args[:2])
+        if target is ops.sum_rows:
+            return self.sum_of_rows(*args[:3])
+        if target is ops.join:
+            return apply("join", [self.values[piece] for piece in args[:2]], dtype, args[2])
+        if is_alternation(node):
+            return self.alternation(node)
         x = self.operand(node.args[0], node)
         if target in VIEWS or target in LAYOUTS or self.domain.is_column_sum(node):
             return x  # a new layout and a column sum happen as the output is stored
@@ -175,7 +207,7 @@ class _Translation:
     def output(self, node: fx.Node) -> Output:
         span = self.domain.span(node)
         if node.target in LAYOUTS:
-            kind = "transposed" if node.target is ops.transpose else "full"
+            kind = _LAYOUT_KINDS[node.target]
         else:
             kind = "column_sum" if self.domain.is_column_sum(node) or span is None else _KINDS[span]
         assert value(node).dtype not in FP8 or self.values[node].dtype in FP8, f"{node} is no cast"
@@ -187,4 +219,6 @@ def translate(region: Region) -> tuple[Program, list[fx.Node]]:
     """The program, whose outputs are the region's outputs, and the nodes that are its inputs."""
     work, domain = _Translation(region, {}), region.domain
     outputs = tuple(map(work.output, region.outputs))
-    return Program(extent(domain.rows), hint(domain.rows) or 1, domain.width, outputs), list(work.inputs)
+    orders = (argument(node, 2) for node in region.members if node.target is ops.take_rows and region.kind == "rows")
+    order = next(map(work.index, filter(None, orders)), None)
+    return Program(extent(domain.rows), hint(domain.rows) or 1, domain.width, outputs, order), list(work.inputs)
