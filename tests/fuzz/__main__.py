@@ -8,6 +8,8 @@ from pathlib import Path
 
 from tests.fuzz.workers import run
 
+_KINDS = sorted(path.stem for path in Path(__file__).parent.glob("*.py") if "\ndef draw(" in path.read_text())
+
 
 def _seeds(text):
     """`3`, `0:200`, or several of those with commas between."""
@@ -20,6 +22,7 @@ def main(argv=None):
     what = parser.add_mutually_exclusive_group(required=True)
     what.add_argument("--seeds", type=_seeds, metavar="A:B", help="from A up to B; or a list, as in 3,17,40:50")
     what.add_argument("--replay", type=Path, metavar="FILE", help="check a printed module, and let its error through")
+    parser.add_argument("--draw", choices=_KINDS, default="generate", help="the file that draws the modules")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="cpu is Triton's interpreter")
     parser.add_argument("--jobs", type=int, default=1, metavar="N", help="processes")
     parser.add_argument("--seconds", type=float, default=float("inf"), metavar="LIMIT", help="for the whole run")

@@ -15,7 +15,6 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-import torch.nn.functional as F
 from triton.compiler.errors import CompilationError
 
 import fp8_inductor
@@ -23,6 +22,7 @@ from fp8_inductor.kernels.ops import grouped_scaled_mm
 from fp8_inductor.options import parse
 from tests.fuzz.case import load
 from tests.support.lockstep import through_kernels
+from tests.support.mixtures import as_a_loop
 from tests.support.yardstick import Dithered
 
 _FIRST_DRAWS, _ALL_DRAWS = 2, 32  # the rest are drawn only for a result that the first do not explain
@@ -42,11 +42,6 @@ class Verdict:
 def _distance(got, want):
     got, want = got.double(), want.double()
     return float(((got - want).norm() / want.norm().clamp_min(1e-30)).nan_to_num(torch.inf, torch.inf))
-
-
-def _looped_grouped_mm(x, w, offs):
-    """Unlike torch's, it runs in fp64, and the yardstick sees its matmuls."""
-    return torch.cat([x[start:end] @ w[i] for i, (start, end) in enumerate(itertools.pairwise([0, *offs.tolist()]))])
 
 
 class _Trial:
@@ -93,7 +88,7 @@ class _Trial:
         return found
 
     def eager(self, model, dtype):
-        with mock.patch.object(F, "grouped_mm", _looped_grouped_mm):
+        with as_a_loop():
             return self.results(model, model, dtype)
 
     def yardstick(self, seed):

@@ -13,7 +13,7 @@ from fp8_inductor.kernels.codegen import pointwise
 from fp8_inductor.options import Options
 from fp8_inductor.passes.graph.nodes import op
 from fp8_inductor.passes.lower import domain
-from tests.fuzz import ops, oracle
+from tests.fuzz import experts, ops, oracle
 from tests.fuzz.case import Case, load
 from tests.fuzz.generate import draw
 from tests.fuzz.oracle import check, reductions
@@ -21,7 +21,7 @@ from tests.fuzz.oracle import check, reductions
 SEEDS_AN_ITEM = 12
 
 
-def assert_pass(seeds, device):
+def assert_pass(seeds, device, draw=draw):
     passed = 0
     for seed in seeds:
         verdict = check((case := draw(seed)).source, device)
@@ -42,6 +42,13 @@ def test_fuzzed_modules_in_the_interpreter(item):
 @pytest.mark.parametrize("first", range(0, 12, 3))
 def test_fuzzed_modules_on_a_gpu(first):
     assert_pass(range(first, first + 3), "cuda")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("first", [0, 4])
+def test_fuzzed_expert_blocks(first, where):
+    assert_pass(range(first, first + 4), where, experts.draw)
 
 
 def traced_ops(function, *inputs):

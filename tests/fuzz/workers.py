@@ -2,18 +2,19 @@
 
 import collections
 import gc
+import importlib
 import multiprocessing
 import time
 from multiprocessing.connection import wait
 
 
-def _serve(pipe, device, reduce_seconds):
+def _serve(pipe, kind, device, reduce_seconds):
     """Answers each seed with its verdict, then with those of smaller modules, and last with None."""
     import torch
 
-    from tests.fuzz.generate import draw
     from tests.fuzz.oracle import check, reductions
 
+    draw = importlib.import_module(f"tests.fuzz.{kind}").draw
     while True:
         case = draw(pipe.recv())
         pipe.send(("started", "", case.source))
@@ -33,7 +34,7 @@ class _Worker:
     def __init__(self, arguments):
         context = multiprocessing.get_context("spawn")
         self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs, arguments.device, arguments.reduce))
+        self.process = context.Process(target=_serve, args=(theirs, arguments.draw, arguments.device, arguments.reduce))
         self.process.start()
         theirs.close()
 

@@ -82,7 +82,10 @@ class Block(nn.Module):
         super().__init__()
         self.dispatch, self.combine, self.activation = DISPATCHES[dispatch], COMBINES[combine], ACTIVATIONS[activation]
         self.masks, self.turned = traits.get("masks"), traits.get("turned")
-        for name, (n, k) in {"up": (inner * (1 if activation == "plain" else 2), width), "down": (width, inner)}.items():
+        for name, (n, k) in {
+            "up": (inner * (1 if activation == "plain" else 2), width),
+            "down": (width, inner),
+        }.items():
             weight = torch.randn(EXPERTS, n, k) / k**0.5
             setattr(self, name, nn.Parameter(weight.mT.contiguous() if self.turned else weight))
             setattr(self, f"{name}_bias", nn.Parameter(torch.randn(EXPERTS, n) / 4) if traits.get("biases") else None)

@@ -10,7 +10,16 @@ from torch import fx
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.formats import FP8
 from fp8_inductor.passes.graph.nodes import CONVERT, aten, is_pointwise, is_view, value
-from fp8_inductor.passes.lower.domain import CONSTANTS, LAYOUTS, OURS, VIEWS, Domain, is_alternation, narrows, reads_memory
+from fp8_inductor.passes.lower.domain import (
+    CONSTANTS,
+    LAYOUTS,
+    OURS,
+    VIEWS,
+    Domain,
+    is_alternation,
+    narrows,
+    reads_memory,
+)
 
 _REDUCTIONS = (aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.var_mean.correction)
 _FUSES_ITS_INPUT = {*OURS, *LAYOUTS, aten.cat.default, *_REDUCTIONS}

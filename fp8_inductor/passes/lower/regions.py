@@ -18,7 +18,18 @@ from fp8_inductor.kernels.cast.row_configs import WIDEST_WITH_SUMS
 from fp8_inductor.kernels.formats import FP8
 from fp8_inductor.passes.graph.builder import RULE
 from fp8_inductor.passes.graph.nodes import HALVES, aten, first_input, is_backward, value
-from fp8_inductor.passes.lower.domain import CONSTANTS, COPIES, GATHERS, LAYOUTS, OURS, VIEWS, Domain, is_stacking, narrows, reads_memory
+from fp8_inductor.passes.lower.domain import (
+    CONSTANTS,
+    COPIES,
+    GATHERS,
+    LAYOUTS,
+    OURS,
+    VIEWS,
+    Domain,
+    is_stacking,
+    narrows,
+    reads_memory,
+)
 from fp8_inductor.passes.lower.outputs import choose_outputs, needs_memory
 from fp8_inductor.passes.lower.scales import epilogue_can_scale, is_deferred_measurement, measures
 

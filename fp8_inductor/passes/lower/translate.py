@@ -17,7 +17,17 @@ from fp8_inductor.kernels.codegen.program import Output, Program, Source, Value,
 from fp8_inductor.kernels.codegen.simplify import divide, folded, power, reciprocal, tanh_by_sigmoid
 from fp8_inductor.kernels.formats import FP8
 from fp8_inductor.passes.graph.nodes import HALVES, argument, aten, extent, first_input, hint, op, same, shape, value
-from fp8_inductor.passes.lower.domain import CONSTANTS, COPIES, LAYOUTS, OURS, VIEWS, Domain, is_alternation, is_stacking, is_statistic
+from fp8_inductor.passes.lower.domain import (
+    CONSTANTS,
+    COPIES,
+    LAYOUTS,
+    OURS,
+    VIEWS,
+    Domain,
+    is_alternation,
+    is_stacking,
+    is_statistic,
+)
 from fp8_inductor.passes.lower.outputs import result_of
 from fp8_inductor.passes.lower.regions import Region
 from fp8_inductor.passes.lower.scales import measures

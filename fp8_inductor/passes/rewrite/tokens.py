@@ -43,7 +43,12 @@ def _checked(build: Builder, gather: fx.Node, tokens: fx.Node, index: fx.Node) -
 
 def cast_once(cast: fx.Node) -> None:
     found, users = measured_rows(cast), list(cast.users)
-    if not found or not users or len(found.scale.all_input_nodes) > 1 or not all(user.target in GROUPED for user in users):
+    if (
+        not found
+        or not users
+        or len(found.scale.all_input_nodes) > 1
+        or not all(user.target in GROUPED for user in users)
+    ):
         return
     calls = {user: GROUPED[user.target](*user.args) for user in users}
     node, ends, roundings = found.source, {call.ends for call in calls.values()}, []
@@ -65,6 +70,8 @@ def cast_once(cast: fx.Node) -> None:
     index = _checked(build, node, *gather)
     for user, call in calls.items():
         for operand in ("a", "b"):
-            call = call._replace(**{operand: data, f"{operand}_rows": index}) if getattr(call, operand) is cast else call
+            call = (
+                call._replace(**{operand: data, f"{operand}_rows": index}) if getattr(call, operand) is cast else call
+            )
         user.args = tuple(call)
     found.scale.replace_all_uses_with(Builder(found.scale, _RULE)(aten.index.Tensor, scale, [index]))
