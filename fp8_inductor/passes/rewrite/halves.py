@@ -9,6 +9,7 @@ q = cast(v, s)                  q = join(cast(a, s), cast(b, s))
 The halves may also be the even and the odd columns. One kernel then reads each input once, for both.
 """
 
+import itertools
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -60,7 +61,7 @@ def _steps_to(node: fx.Node, is_start: Callable[[fx.Node], Any]) -> list[fx.Node
 
 
 def _replayed(build: Builder, steps: list[fx.Node], start: fx.Node) -> fx.Node:
-    for before, step in zip(steps, steps[1:], strict=False):
+    for before, step in itertools.pairwise(steps):
         if not is_reshape(step):
             args: Any = [start if arg is before else arg for arg in step.args]
             start = build(step.target, *args, **step.kwargs)  # type: ignore[arg-type]
