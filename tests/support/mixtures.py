@@ -11,15 +11,11 @@ EXPERTS = 5
 
 
 def _inverse(order):
-    inverse = torch.empty_like(order)
-    inverse[order] = torch.arange(order.size(0), device=order.device)
-    return inverse
+    return _unsorted(torch.arange(order.size(0), device=order.device), order)
 
 
 def _unsorted(y, order):
-    out = torch.empty_like(y)
-    out[order] = y
-    return out
+    return torch.empty_like(y).index_put((order,), y)
 
 
 def _spread(index, like):

@@ -7,6 +7,7 @@ take(take(y, inverse(p)), p)                    y
 
 import math
 import operator
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -15,7 +16,17 @@ from torch import fx
 from fp8_inductor.kernels import ops
 from fp8_inductor.passes.graph.builder import Builder
 from fp8_inductor.passes.graph.mutation import mutated_inputs
-from fp8_inductor.passes.graph.nodes import aten, first_input, is_pointwise, is_reshape, is_tensor, same, shape, value
+from fp8_inductor.passes.graph.nodes import (
+    aten,
+    first_input,
+    is_backward,
+    is_pointwise,
+    is_reshape,
+    is_tensor,
+    same,
+    shape,
+    value,
+)
 from fp8_inductor.passes.match.routes import Route, gather_of, repeats_in, route_into
 from fp8_inductor.passes.rewrite.casts import sizes_of
 
@@ -48,6 +59,7 @@ class Routes:
     def __init__(self, graph: fx.Graph) -> None:
         self._mutated = mutated_inputs(graph)
         self._indices: dict[Route, fx.Node] = {}
+        self._built: dict[Hashable, fx.Node] = {}
 
     def index(self, build: Builder, route: Route, matrix: fx.Node) -> fx.Node:
         """A route into a matrix, as a vector."""
@@ -110,6 +122,13 @@ class Routes:
         return bool(operands) and all(is_one_row(n) or self.is_cheap(n, r, depth - 1) for n, r in operands.items())
 
     def rows(self, build: Builder, node: fx.Node, route: Route) -> fx.Node:
+        # Nothing is shared with backward or across a checkpoint's edge, where it would have to be kept.
+        key = node, route, is_backward(build.anchor), build.anchor.meta.get("ac_graph_id")
+        if key not in self._built:
+            self._built[key] = self._rows(build, node, route)
+        return self._built[key]
+
+    def _rows(self, build: Builder, node: fx.Node, route: Route) -> fx.Node:
         if route.is_permutation and not is_narrow(node) and self.is_cheap(node, route):
             return self._computed(build, node, route)
         matrix = as_matrix(build, node)

@@ -28,15 +28,18 @@ def rewritten(function, *inputs):
     def both(*inputs):
         output = function(*inputs)
         leaves = [each for each in inputs if each.requires_grad]
-        grads = torch.autograd.grad(output, leaves, output.detach().nan_to_num().cos(), allow_unused=True)
-        return [output, *(grad for grad in grads if grad is not None)]
+        grad = torch.arange(output.numel()).cos().view_as(output)
+        grads = torch.autograd.grad(output, leaves, grad, allow_unused=True)
+        return [output, *(each for each in grads if each is not None)]
 
     module = make_fx(both, select_decomp_table(), tracing_mode="fake")(*inputs)
     with torch.no_grad():
         want = Run(module, []).run(*copy.deepcopy(inputs))
         with transaction(module.graph):
             Scatters(module.graph).run()
-        torch.testing.assert_close(Run(module, []).run(*copy.deepcopy(inputs)), want, rtol=1e-4, atol=1e-4, equal_nan=True)
+        torch.testing.assert_close(
+            Run(module, []).run(*copy.deepcopy(inputs)), want, rtol=1e-4, atol=1e-4, equal_nan=True
+        )
     tensors = [node for node in module.graph.nodes if node.op == "call_function" and torch.is_tensor(node.meta["val"])]
     wide = [node for node in tensors if len(shape(node)) > 1 and shape(node)[-1] == WIDTH]
     return collections.Counter(op(node) or node.target.overloadpacket.__name__ for node in wide)
