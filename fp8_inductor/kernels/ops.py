@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.flop_counter import register_flop_formula
 
-from fp8_inductor.kernels import blocks, reference
+from fp8_inductor.kernels import blocks, reference, routing
 from fp8_inductor.kernels.formats import Block
 from fp8_inductor.kernels.grouped import reference as grouped
 
@@ -160,6 +160,10 @@ grouped_weight_grad = define(
     _fake_weight_grad,
     opaque=True,
 )
+take_rows = define(routing.take_rows, "(Tensor x, Tensor? index, Tensor? order=None) -> Tensor")
+sum_rows = define(routing.sum_rows, "(Tensor x, Tensor index, Tensor? weights, ScalarType dtype) -> Tensor")
+sum_runs = define(routing.sum_runs, "(Tensor x, Tensor ids, int count) -> Tensor")
+join = define(routing.join, "(Tensor first, Tensor second, bool interleaved) -> Tensor")
 snapshot = define(reference.snapshot, "(Tensor x) -> Tensor", opaque=True)
 dequantize = define(
     blocks.dequantize, '(Tensor data, Tensor scale, ScalarType dtype, str block="row") -> Tensor', _fake_cast
