@@ -10,10 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from fp8_inductor.passes.graph.nodes import Size, argument, aten, first_input, op, same, shape, value
-
-# Every expert's number is exact in these.
-_EXACT = (torch.int32, torch.int64, torch.float32, torch.float64)
+from fp8_inductor.passes.graph.nodes import CONVERT, Size, argument, aten, first_input, op, same, shape, value
+from fp8_inductor.passes.match.expert_ids import sort_behind
+from fp8_inductor.passes.match.routes import INDEX_TYPES, flat, gather_of
 
 
 class ExpertBias(NamedTuple):
@@ -21,47 +20,23 @@ class ExpertBias(NamedTuple):
     total: fx.Node  # the sum that the matmul can write itself
 
 
-def _unconverted(node: fx.Node) -> fx.Node:
-    while op(node) in ("convert_element_type", "alias", "clone") and value(node).dtype in _EXACT:
-        if value(first_input(node)).is_floating_point():
-            break
-        node = first_input(node)
-    return node
+def _through_fp32(node: fx.Node) -> fx.Node:
+    """A CPU counts only floats, in which experts' numbers and their counts are exact."""
+    node = flat(node)
+    is_exact = node.target is CONVERT and {value(node).dtype, value(first_input(node)).dtype} <= {
+        torch.float32,
+        *INDEX_TYPES,
+    }
+    return flat(first_input(node)) if is_exact else node
 
 
 def _counted(ends: fx.Node, groups: int) -> fx.Node | None:
-    """The whole numbers of which `ends` adds up the counts."""
-    if op(ends := _unconverted(ends)) != "cumsum":
+    """The whole numbers of which `ends` adds up the counts. With equal limits, histc would take the data's own."""
+    if op(ends := _through_fp32(ends)) != "cumsum" or op(counts := _through_fp32(first_input(ends))) != "histc":
         return None
-    counts = first_input(ends)
-    counts = first_input(counts) if op(counts) == "convert_element_type" and value(counts).dtype in _EXACT else counts
-    if op(counts) != "histc" or groups == 1:
-        return None
-    if [argument(counts, i + 1, name, 0) for i, name in enumerate(("bins", "min", "max"))] != [groups, 0, groups - 1]:
-        return None
-    ids = _unconverted(first_input(counts))
-    return None if value(ids).is_floating_point() else ids
-
-
-def _sort_behind(node: fx.Node, result: int) -> fx.Node | None:
-    """The ascending sort of a vector, if `node` is its values (0) or its order (1)."""
-    if op(node) != "getitem" or node.args[1] != result or op(sort := first_input(node)) != "sort":
-        return None
-    descends = argument(sort, 2, "descending", False)
-    return sort if len(shape(node)) == 1 and not descends else None
-
-
-def _index_of(node: fx.Node) -> fx.Node | None:
-    indices = argument(node, 1) if node.target is aten.index.Tensor else ()
-    return indices[0] if len(indices) == 1 and len(shape(indices[0])) == 1 else None
-
-
-def _is_sorted(ids: fx.Node, counted: fx.Node) -> bool:
-    """Whether `ids` holds the counted numbers in ascending order."""
-    sort = _sort_behind(ids, 0)
-    if (order := _index_of(ids)) and (sort := _sort_behind(order, 1)) and first_input(sort) is not first_input(ids):
-        return False
-    return sort is not None and counted in (ids, _unconverted(first_input(sort)))
+    limits = [argument(counts, i + 1, name, 0) for i, name in enumerate(("bins", "min", "max"))]
+    ids = _through_fp32(first_input(counts))
+    return ids if groups > 1 and limits == [groups, 0, groups - 1] and value(ids).dtype in INDEX_TYPES else None
 
 
 def _unclamped(ids: fx.Node, groups: int) -> fx.Node:
@@ -77,11 +52,10 @@ def expert_bias(matmul: fx.Node, groups: Size) -> ExpertBias | None:
     if total.target is not aten.add.Tensor or total.kwargs or len(total.all_input_nodes) != 2:
         return None
     (rows,) = (node for node in total.all_input_nodes if node is not matmul)
-    if not (ids := _index_of(rows)) or value(ids).dtype not in _EXACT or value(total).dtype != value(matmul).dtype:
+    gather, counted = gather_of(rows), _counted(argument(matmul, 2, "offs"), groups)
+    if not (gather and counted and (sort := sort_behind(_unclamped(flat(gather.index), groups)))):
         return None
-    bias, counted = first_input(rows), _counted(argument(matmul, 2, "offs"), groups)
-    sizes = [*shape(bias), *shape(ids)], [groups, *shape(matmul)[::-1]]
-    fits = len(shape(bias)) == 2 and all(map(same, *sizes)) and value(bias).dtype == value(matmul).dtype
-    if fits and counted and _is_sorted(_unconverted(_unclamped(ids, groups)), counted):
-        return ExpertBias(bias, total)
-    return None
+    sizes = [*shape(gather.source), *shape(rows)], [groups, shape(matmul)[1], *shape(matmul)]
+    fits = len(sizes[0]) == 4 and all(map(same, *sizes)) and value(rows).dtype == value(matmul).dtype
+    same_ids = sort_behind(counted) is sort or counted is flat(first_input(sort))
+    return ExpertBias(gather.source, total) if fits and same_ids else None
