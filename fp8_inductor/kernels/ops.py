@@ -144,6 +144,9 @@ transpose = define(reference.transpose, "(Tensor q, bool rows_too=False) -> Tens
 align = define(reference.align, "(Tensor input_scale, Tensor[] grad_scales) -> Tensor[]", _fake_align)
 scaled_mm = define(reference.scaled_mm, MATMUL_SIGNATURE, fake_scaled_mm)
 add_products = define(reference.add_products, "(Tensor[] products) -> Tensor")
+add_updates = define(
+    reference.add_updates, "(Tensor product, Tensor[] lefts, Tensor[] rights, float[] factors) -> Tensor"
+)
 _GROUPED, _RESULT = f"{_OPERANDS}, Tensor ends, bool fast", 'ScalarType dtype=bfloat16, str kernel=""'
 grouped_scaled_mm = define(
     grouped.grouped_scaled_mm,
