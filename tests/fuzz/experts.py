@@ -31,8 +31,8 @@ class Mixture(Draft):
         self.training = self.training or self.chance(0.5)
         for key in ("fp8.target", "fp8.gemm_backend"):  # which may rule the grouped matmuls out
             self.options.pop(key, None)
-        self.tokens = self.pick([2, 5, 16, 21, 37, 70])
-        self.sizes = (self.tokens, self.pick([3, self.tokens + 5])) if self.chance(0.12) else (0,)
+        self.tokens = self.pick([1, 2, 5, 16, 21, 37, 70])
+        self.sizes = (self.tokens, self.pick([3, self.tokens + 5])) if self.tokens > 1 and self.chance(0.12) else (0,)
         self.rows = "n" if len(self.sizes) > 1 else self.tokens
         self.experts = self.pick([3, 4, 8])
         self.choices = self.pick([k for k in (1, 2, 2, 3, 4, 8) if k <= self.experts])
@@ -150,6 +150,10 @@ class Mixture(Draft):
             return self.either(usual, odd, b=base, i=self.token_of_each_row(), y=f"{y}.to({base}.dtype)")
         odd = ["{y}.view({k}, -1, {n}).transpose(0, 1)", "{y}.view(-1, {n}, {k}).mT"]
         y = self.either(["{y}.view(-1, {k}, {n})"], odd, y=self.unsort(y), k=self.choices, n=self.width)
+        if kind == "weights last" and self.chance(0.3):
+            usual = ["torch.einsum('tk,tkn->tn', {w}, {y})", "({w}[:, None] @ {y})[:, 0]"]
+            odd = ["({w}[:, None].expand(-1, 2, -1) @ {y}).sum(1)", "({y}.mT @ {w}[..., None])[..., 0]"]
+            return self.say(f"{base} + {self.either(usual, odd, y=y, w=f'{self.weights}.to({y}.dtype)')}")
         if kind == "weights last":
             odd = ["{y} * {w}[:, :1, None]", "{y} * {w}[0, :, None]", "{y} * {w}[..., None] * {b}[:, None].sigmoid()"]
             y = self.either(["{y} * {w}[..., None]", "{w}.unsqueeze(2) * {y}"], odd, y=y, w=self.weights, b=base)

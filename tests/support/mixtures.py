@@ -35,6 +35,7 @@ COMBINES = {
     "inverse": lambda y, order, w, x: x + (y * w.flatten()[order, None])[_inverse(order)].view(*w.shape, -1).sum(1),
     "unsort": lambda y, order, w, x: x + (_unsorted(y, order).view(*w.shape, -1) * w[..., None]).sum(1),
     "argsort": lambda y, order, w, x: x + (y[order.argsort()].view(*w.shape, -1).float() * w[..., None]).sum(1).to(x),
+    "einsum": lambda y, order, w, x: x + torch.einsum("tk,tkn->tn", w, _unsorted(y, order).view(*w.shape, -1)),
     "index_add": lambda y, order, w, x: x.index_add(0, order // w.size(1), (y * w.flatten()[order, None]).to(x)),
     "scatter_add": lambda y, order, w, x: x.scatter_add(
         0, _spread(order // w.size(1), y), (y.float() * w.flatten()[order, None]).to(x)
@@ -108,3 +109,9 @@ def routed(tokens=37, choices=3, width=48, experts=EXPERTS):
     ids = 1 + torch.rand(tokens, experts - 1).topk(choices).indices
     floats = torch.randn(tokens, width), torch.rand(tokens, choices) + 0.2
     return [*(each.bfloat16().requires_grad_() for each in floats), ids]
+
+
+def routed_experts():
+    """Every kind of kernel around the grouped matmuls, with rows of other ranks."""
+    block = Block("gather", "argsort", "clamped", masks=True, biases=True, turned=True, shared=True)
+    return block.bfloat16(), routed(experts=EXPERTS + 2)

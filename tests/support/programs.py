@@ -9,6 +9,7 @@ from torch import nn
 
 import fp8_inductor
 from tests.support.blocks import store_in_blocks
+from tests.support.mixtures import routed_experts
 from tests.support.yardstick import step
 
 
@@ -252,6 +253,7 @@ PROGRAMS = {
     "few_tokens_stored": Case(lambda: few_tokens(70, True), ("fp8_stream",), {"fp8.gemm_backend": "triton"}, True),
     "stored_blocks": Case(lambda: in_bfloat16(stored_blocks), ("fp8_rows", "fp8_tiles"), _AS_EAGER_ROUNDS, True),
     "experts": Case(experts),
+    "routed_experts": Case(routed_experts, ("fp8_rows", "fp8_tiles", "fp8_run_sums"), _AS_EAGER_ROUNDS),
     "adapted": Case(adapted, ("fp8_rows",), dynamic=True),
     "adapted_siblings": Case(adapted_siblings, ("fp8_mm_sum",), {**_AS_EAGER_ROUNDS, "fp8.target": "h200"}, True),
     "stacked_heads": Case(stacked_heads, dynamic=True),

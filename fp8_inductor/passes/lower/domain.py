@@ -12,6 +12,7 @@ from torch import fx
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.codegen.pointwise import ARITHMETIC, LOGIC, TRITON_TYPES
 from fp8_inductor.kernels.formats import FP8
+from fp8_inductor.passes.graph.builder import RULE
 from fp8_inductor.passes.graph.nodes import (
     ALIASES,
     CONVERT,
@@ -58,8 +59,8 @@ def is_stacking(concatenation: fx.Node) -> bool:
 
 
 def is_alternation(node: fx.Node) -> bool:
-    """The even or the odd columns of a matrix of bf16 that lies in memory. A kernel reads them in pairs."""
-    if node.target is not aten.slice.Tensor or len(node.args) != 5 or len(shape(node)) != 2:
+    """The even or odd columns of a grouped matmul's bf16 result, as `slice_first` leaves them. They load in pairs."""
+    if node.target is not aten.slice.Tensor or RULE not in node.meta or len(node.args) != 5 or len(shape(node)) != 2:
         return False
     source, (dim, start, _, step) = first_input(node), node.args[1:]
     is_half = dim in (1, -1) and start in (0, 1) and step == 2 and same(2 * shape(node)[1], shape(source)[1])

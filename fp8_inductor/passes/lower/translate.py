@@ -210,8 +210,9 @@ class _Translation:
     def add(self, node: fx.Node) -> None:
         result, dtype = self.compute(node), value(node).dtype
         exact = node.target in VIEWS or result.op in _EXACT or self.domain.is_column_sum(node)
-        # A matmul's result is always rounded, so that a forward has the same bits whether or not it is kept.
-        rounded = node in self.region.outputs or node.target is ops.scaled_mm or inductor_config.emulate_precision_casts
+        # A matmul's or a sum's result is always rounded, so that a forward has the same bits whether or not it is kept.
+        rounded = node in self.region.outputs or node.target in (ops.scaled_mm, ops.sum_rows)
+        rounded |= inductor_config.emulate_precision_casts
         self.values[node] = apply("round", [result], dtype) if rounded and dtype in HALVES and not exact else result
 
     def output(self, node: fx.Node) -> Output:

@@ -24,13 +24,14 @@ from fp8_inductor.passes.graph.nodes import (
     is_reshape,
     is_tensor,
     op,
+    permutation,
     same,
     shape,
     value,
 )
 
 INDEX_TYPES = (torch.int32, torch.int64)
-_SORTS = (aten.sort.default, aten.sort.stable)
+SORTS = (aten.sort.default, aten.sort.stable)
 _PUTS = (aten.index_put.default, aten._unsafe_index_put.default)
 
 
@@ -99,6 +100,24 @@ def repeats_in(sizes: tuple[Size, ...], broadcast: tuple[Size, ...]) -> int | No
     return math.prod(broadcast[kept:]) if is_plain else None
 
 
+def reshaped_from(node: fx.Node) -> fx.Node | None:
+    """A tensor with the same entries in the same order, one step back.
+
+    That step may be a slice of everything, or its gradient, or permutes that undo each other, as einsum's do.
+    """
+    if is_reshape(node):
+        return first_input(node)
+    if op(node) in ("slice", "slice_scatter"):
+        whole = argument(node, int(op(node) == "slice_scatter"))
+        return whole if same_shape(shape(whole), shape(node)) else None
+    dims = [dim for dim, size in enumerate(shape(node)) if not same(size, 1)] if op(node) == "permute" else []
+    while op(node) == "permute":
+        dims, node = [permutation(node)[dim] for dim in dims], first_input(node)
+        if dims == sorted(dims):
+            return node
+    return None
+
+
 def flat(index: fx.Node) -> fx.Node:
     """The earliest tensor with the same entries in the same order."""
     while is_reshape(index) or (index.target is CONVERT and _are_indices(index, first_input(index))):
@@ -158,7 +177,7 @@ def scatter_of(node: fx.Node) -> Scatter | None:
 
 def sort_of(node: fx.Node, result: int) -> fx.Node | None:
     """The sort of a vector, if `node` is its values (0) or its indices (1)."""
-    is_result = node.target is operator.getitem and node.args[1] == result and first_input(node).target in _SORTS
+    is_result = node.target is operator.getitem and node.args[1] == result and first_input(node).target in SORTS
     return first_input(node) if is_result and len(shape(node)) == 1 else None
 
 

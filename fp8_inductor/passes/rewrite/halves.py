@@ -25,14 +25,13 @@ from fp8_inductor.passes.graph.nodes import (
     extent,
     first_input,
     is_pointwise,
-    is_reshape,
     is_tensor,
     op,
     shape,
     value,
 )
 from fp8_inductor.passes.match.measured import measured_rows
-from fp8_inductor.passes.match.routes import is_zeros, same_shape
+from fp8_inductor.passes.match.routes import is_zeros, reshaped_from, same_shape
 from fp8_inductor.passes.rewrite.routes import is_narrow
 
 
@@ -44,8 +43,8 @@ class _Halves(NamedTuple):
 
 def only_matrix(node: fx.Node) -> fx.Node | None:
     """The operand of an elementwise op that treats all its columns alike, such as a mask of rows."""
-    if is_reshape(node):
-        return first_input(node) if same_shape(shape(first_input(node)), shape(node)) else None
+    if source := reshaped_from(node):
+        return source if same_shape(shape(source), shape(node)) else None
     wide = [each for each in node.all_input_nodes if is_tensor(each) and not is_narrow(each)]
     return wide[0] if is_pointwise(node) and len(wide) == 1 and same_shape(shape(wide[0]), shape(node)) else None
 
@@ -62,7 +61,7 @@ def _steps_to(node: fx.Node, is_start: Callable[[fx.Node], Any]) -> list[fx.Node
 
 def _replayed(build: Builder, steps: list[fx.Node], start: fx.Node) -> fx.Node:
     for before, step in itertools.pairwise(steps):
-        if not is_reshape(step):
+        if not reshaped_from(step):
             args: Any = [start if arg is before else arg for arg in step.args]
             start = build(step.target, *args, **step.kwargs)  # type: ignore[arg-type]
     return start
@@ -100,6 +99,8 @@ def slice_first(graph: fx.Graph, products: Collection[fx.Node]) -> None:
 
 def _placed(node: Any) -> tuple[range | None, Any]:
     """The columns of a matrix that is zero elsewhere, and their values: the gradient of a slice."""
+    while op(node) and reshaped_from(node) and only_matrix(node):
+        node = only_matrix(node)
     if op(node) != "slice_scatter" or not is_zeros(node.args[0]):
         return None, None
     return _columns(*(argument(node, i) for i in range(2, 6)), shape(node)[1]), node.args[1]

@@ -21,13 +21,12 @@ from fp8_inductor.passes.graph.nodes import (
     first_input,
     is_backward,
     is_pointwise,
-    is_reshape,
     is_tensor,
     same,
     shape,
     value,
 )
-from fp8_inductor.passes.match.routes import Route, gather_of, repeats_in, route_into
+from fp8_inductor.passes.match.routes import Route, gather_of, repeats_in, reshaped_from, route_into, same_shape
 from fp8_inductor.passes.rewrite.casts import sizes_of
 
 _DEEPEST = 12
@@ -90,8 +89,10 @@ class Routes:
         """The same rows, one view or gather further back."""
         if not self.may_look_through(node):
             return None
-        if is_reshape(node) and shape(first_input(node)) and same(shape(first_input(node))[-1], shape(node)[-1]):
-            return first_input(node), route
+        source = node
+        while self.may_look_through(source) and (earlier := reshaped_from(source)):
+            if same_shape(shape(source := earlier)[-1:], shape(node)[-1:]):
+                return source, route
         if (gather := gather_of(node)) and len(shape(gather.source)) == 2:
             own = route_into(*gather)
             both = own and own.at(route)

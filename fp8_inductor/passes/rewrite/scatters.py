@@ -17,24 +17,29 @@ from torch import fx
 
 from fp8_inductor.internals import inductor_config
 from fp8_inductor.kernels import ops
-from fp8_inductor.passes.graph.builder import Builder
+from fp8_inductor.passes.graph.builder import Builder, as_fp32
 from fp8_inductor.passes.graph.nodes import (
     CONVERT,
     HALVES,
+    argument,
     aten,
     depends_on_data,
     extent,
     first_input,
     hint,
+    is_backward,
     is_rounding,
     is_tensor,
+    permutation,
     reduced_dims,
+    same,
     shape,
     size_expr,
     value,
 )
 from fp8_inductor.passes.match.expert_ids import is_never_true, is_sorted
 from fp8_inductor.passes.match.routes import Route, count, gather_of, is_zeros, route_into, same_shape, scatter_of
+from fp8_inductor.passes.rewrite.casts import swap
 from fp8_inductor.passes.rewrite.routes import Routed, Routes, as_matrix, is_narrow, is_one_row, reshaped
 
 _FLOATS = (torch.float32, *HALVES)
@@ -56,12 +61,17 @@ def _is_rows(node: fx.Node) -> bool:
     return is_known and value(node).dtype in _FLOATS and isinstance(extent(shape(node)[-1]), int)
 
 
+def _as(build: Builder, node: fx.Node, dtype: torch.dtype) -> fx.Node:
+    return node if value(node).dtype == dtype else build(CONVERT, node, dtype)
+
+
 class Scatters:
     """Each rule returns a node with the same entries in the same order, or None."""
 
     def __init__(self, graph: fx.Graph) -> None:
         self._graph, self._routes = graph, Routes(graph)
         self._sizes: dict[Any, fx.Node] = {}  # the first node that gives each dynamic size
+        self._combines: set[Any] = set()  # autograd's numbers for the batched matmuls that were sums over choices
 
     def run(self) -> None:
         for node in list(self._graph.nodes):
@@ -70,7 +80,7 @@ class Scatters:
             if node.op != "call_function" or not _is_rows(node) or (sizes := self._sizes_like(node)) is None:
                 continue
             build = Builder(node, "route tokens")
-            rules = self._unmasked, self._gather, self._scatter, self._sum_of_choices, self._row_sum
+            rules = self._unmasked, self._gather, self._scatter, self._sum_of_choices, self._row_sum, self._thin_matmul
             if new := next(filter(None, (rule(build, node) for rule in rules)), None):
                 node.replace_all_uses_with(new if same_shape(shape(new), shape(node)) else reshaped(build, new, sizes))
 
@@ -110,7 +120,7 @@ class Scatters:
             return None
         return build(aten.add.Tensor, base, new) if adds and not is_zeros(base) else new
 
-    def _sum_of_choices(self, build: Builder, node: fx.Node) -> fx.Node | None:
+    def _sum_of_choices(self, build: Builder, node: fx.Node, dtype: torch.dtype | None = None) -> fx.Node | None:
         if node.target is not aten.sum.dim_IntList or reduced_dims(node) != (-2,) or is_narrow(node):
             return None
         source = first_input(node)
@@ -119,7 +129,7 @@ class Scatters:
             return None
         terms = self._terms(_Term((source, Route())))
         is_routed = all(term.rows[1].is_permutation for term in terms)
-        return self._sum(build, terms, choices, value(node).dtype) if is_routed else None
+        return self._sum(build, terms, choices, dtype or value(node).dtype) if is_routed else None
 
     def _terms(self, term: _Term, steps: int = _MOST_STEPS) -> list[_Term]:
         """The same rows as a sum of terms, with all the views, gathers, weights and masks taken off that can be."""
@@ -170,7 +180,7 @@ class Scatters:
             part = build(ops.sum_rows, matrix, index, weights, dtype if len(terms) == 1 else torch.float32)
             total = build(aten.add.Tensor, total, part) if total else part
         assert total is not None
-        return total if value(total).dtype == dtype else build(CONVERT, total, dtype)
+        return _as(build, total, dtype)
 
     def _row_sum(self, build: Builder, node: fx.Node) -> fx.Node | None:
         if node.target is not aten.sum.dim_IntList or reduced_dims(node) != (-1,) or not _is_rows(first_input(node)):
@@ -180,6 +190,29 @@ class Scatters:
             return None
         sums = build(node.target, self._routes.rows(build, source, route.back), [-1], True, **node.kwargs)
         return self._routes.rows(build, sums, route)
+
+    def _thin_matmul(self, build: Builder, node: fx.Node) -> fx.Node | None:
+        """A sum over choices that is spelt [tokens, 1, k] @ [tokens, k, n], as einsum has it, and its gradients."""
+        if node.target is not aten.bmm.default:
+            return None
+        left, right = first_input(node), argument(node, 1)
+        if not is_backward(node) and same(shape(left)[1], 1) and self._permutation_behind(right):
+            self._combines.add(node.meta.get("seq_nr"))
+            dim, factors = -2, (swap(build, left), right)
+        elif not is_backward(node) or node.meta.get("seq_nr") not in self._combines:
+            return None
+        elif same(shape(left)[2], 1):
+            return build(aten.mul.Tensor, left, right)
+        elif right.target is aten.permute.default and permutation(right) == [0, 2, 1]:
+            dim, factors = -1, (left, first_input(right))
+        else:
+            return None
+        total = build(aten.sum.dim_IntList, build(aten.mul.Tensor, *(as_fp32(build, each) for each in factors)), [dim])
+        return _as(
+            build,
+            self._sum_of_choices(build, total, value(node).dtype) or self._row_sum(build, total) or total,
+            value(node).dtype,
+        )
 
     def _permutation_behind(self, node: fx.Node, steps: int = _MOST_STEPS) -> Route | None:
         """That of a gather which elementwise ops lead from to `node`."""

@@ -15,10 +15,10 @@ from torch import fx
 
 from fp8_inductor.kernels import ops
 from fp8_inductor.passes.graph.builder import Builder, as_fp32
-from fp8_inductor.passes.graph.nodes import aten, depends_on_data, first_input, hint, is_reshape, is_rounding, shape
+from fp8_inductor.passes.graph.nodes import aten, depends_on_data, first_input, hint, is_rounding, shape
 from fp8_inductor.passes.match.expert_ids import hides_only_unused_rows
 from fp8_inductor.passes.match.measured import measured_rows
-from fp8_inductor.passes.match.routes import count, gather_of
+from fp8_inductor.passes.match.routes import count, gather_of, reshaped_from
 from fp8_inductor.passes.rewrite.casts import sizes_of
 from fp8_inductor.passes.rewrite.halves import only_matrix
 from fp8_inductor.passes.rewrite.routes import iota, reshaped
@@ -29,7 +29,7 @@ _RULE = "cast each token once"
 
 def _keeps_used_rows(node: fx.Node, ends: set[fx.Node]) -> bool:
     if node.target is not aten.where.self or only_matrix(node) is not node.args[2]:
-        return is_reshape(node) and only_matrix(node) is not None
+        return bool(reshaped_from(node) and only_matrix(node))
     mask = first_input(node)
     return bool(hint(count(mask)) == hint(shape(node)[0])) and all(hides_only_unused_rows(mask, each) for each in ends)
 

@@ -6,12 +6,15 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.codegen.functions import name_of
+from fp8_inductor.kernels.codegen.program import walk
 from fp8_inductor.passes import driver
 from fp8_inductor.passes.graph.nodes import aten, op, value
+from fp8_inductor.passes.graph.transaction import transaction
 from fp8_inductor.passes.rewrite import routing
 from tests.support.lockstep import TOLERANCE, through_kernels
 from tests.support.mixtures import EXPERTS, Block, as_a_loop, routed
@@ -27,7 +30,7 @@ BLOCKS = {
     "gated": (lambda: Block("index", "inverse", "gated", shared=True), EXPERTS),
     "clamped": (lambda: Block("gather", "argsort", "clamped", masks=True, biases=True, turned=True), EXPERTS + 2),
     "sliced": (lambda: Block("repeat", "scatter_add", "sliced", 144, 80, masks=True), EXPERTS + 2),
-    "plain": (lambda: Block("numbered", "index_add", "plain", biases=True), EXPERTS),
+    "plain": (lambda: Block("numbered", "einsum", "plain", biases=True), EXPERTS),
 }
 
 
@@ -83,9 +86,9 @@ def test_only_our_kernels_touch_the_sorted_rows(name):
 
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("name", ["clamped", "sliced"])
-def test_each_kernel_matches_its_reference(name, where):
-    block, inputs = built(name, where)
+def test_kernels_for_halves_side_by_side_match_their_references(where):
+    """Those for interleaved halves are among `PROGRAMS`."""
+    block, inputs = built("sliced", where)
     with through_kernels(where) as graphs:
         step(compiled(block, {"emulate_precision_casts": True}), block, *inputs)
     assert sum(">= 0) & column_ok" in source for source in graphs.sources) >= 3  # which is a gather's mask
@@ -112,6 +115,34 @@ def test_fusing_changes_only_the_rounding_of_sums(graphs, name):
     assert all(error(*pair) < 0.01 for pair in zip(got, want, strict=True))
     for position, (key, _) in enumerate(block.named_parameters(), 3):
         assert key not in ("up", "down") or torch.equal(got[position], want[position])
+
+
+def test_one_graph_serves_any_number_of_tokens(graphs):
+    block, _ = built("clamped")
+    function = compiled(block)
+    for tokens in (21, 40):
+        inputs = routed(tokens, experts=EXPERTS + 2)
+        for each in inputs:
+            torch._dynamo.mark_dynamic(each, 0)
+        got = step(function, block, *inputs)
+    assert len(graphs.forward) == 1 and (graphs.count(ops.sum_rows), graphs.count(ops.join)) == (4, 4)
+    assert all(error(*pair) < 0.01 for pair in zip(got, unfused(compiled(block), block, *inputs), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("experts", "tokens", "keys"), [(256, 2049, torch.uint8), (257, 2049, torch.int16), (256, 2048, torch.int64)]
+)
+def test_a_long_sort_takes_the_narrowest_keys_that_hold_every_expert(experts, tokens, keys):
+    def sort(logits):
+        return logits.topk(2).indices.flatten().sort(stable=True)[:]
+
+    logits = torch.randn(tokens, experts)
+    module = make_fx(sort, tracing_mode="fake")(logits)
+    with transaction(module.graph):
+        routing.fuse_routing(module.graph)
+    (node,) = module.graph.find_nodes(op="call_function", target=aten.sort.stable)
+    assert value(node.args[0]).dtype == keys
+    torch.testing.assert_close(list(Run(module, []).run(logits)), list(sort(logits)))
 
 
 def test_a_mask_that_hides_a_used_row_stays_before_the_cast(graphs):
@@ -199,14 +230,16 @@ def kernels_before_the_router(graphs):
     pending, seen = graphs.forward[-1].graph.find_nodes(op="call_function", target=aten.topk.default), {}
     while pending:
         if (node := pending.pop()) not in seen:
-            program = node.target.kernel.args[0] if hasattr(node.target, "kernel") else None
-            seen[node] = [(each.kind, each.dtype) for each in program.outputs] if program else op(node)
+            seen[node] = op(node)
+            if hasattr(node.target, "kernel"):
+                seen[node] = sorted(each.op for each in walk(out.value for out in node.target.kernel.args[0].outputs))
             pending += node.all_input_nodes
     return list(seen.values())
 
 
 @pytest.mark.parametrize("family", ["qwen2_moe", "gpt_oss"])
-def test_transformers_blocks_and_what_feeds_their_routers(family):
+def test_transformers_blocks_and_what_feeds_their_routers(family, monkeypatch):
+    monkeypatch.setattr("fp8_inductor.passes.lower.fuse.merged_launches", lambda *_: [])
     model, x = mixture_layer(family), torch.randn(1, 37, 64).bfloat16().requires_grad_()
     with through_kernels(in_step=False) as graphs:
         got = step(compiled(model), model, x)

@@ -50,7 +50,9 @@ def inputs():
     return *(each.requires_grad_() for each in floats), torch.randint(5, (TOKENS * CHOICES,))
 
 
-@pytest.mark.parametrize(("dispatch", "combine"), list(zip(DISPATCHES, COMBINES, strict=True)))
+@pytest.mark.parametrize(
+    ("dispatch", "combine"), list(zip(DISPATCHES, [each for each in COMBINES if each != "einsum"], strict=True))
+)
 def test_every_spelling_becomes_two_gathers_and_two_sums(dispatch, combine):
     def block(x, w, experts, ids):
         order = ids.argsort()
