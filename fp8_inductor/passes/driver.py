@@ -55,7 +55,8 @@ class Driver:
 
     def convert(self, graph: fx.Graph, conversions: Iterable[Conversion]) -> None:
         for conversion in conversions:
-            if waiting := [n for n in graph.nodes if n.target in conversion.targets and MATMUL not in n.meta]:
+            waiting = [n for n in graph.nodes if n.target in conversion.targets and MATMUL not in n.meta]
+            if waiting and conversion.applies(waiting):
                 self._convert(graph, conversion, waiting)
 
     def _convert(self, graph: fx.Graph, conversion: Conversion, waiting: list[fx.Node]) -> None:

@@ -14,9 +14,10 @@ from fp8_inductor.passes.lower.portable import spell_out
 from fp8_inductor.passes.rewrite.batched import BatchedMatmuls
 from fp8_inductor.passes.rewrite.grouped import GroupedMatmuls
 from fp8_inductor.passes.rewrite.linear import Linears
+from fp8_inductor.passes.rewrite.picked import PickedExperts
 
 # In the order in which they run. A `late` one waits for Inductor's own joint passes.
-CONVERSIONS = (Linears(), GroupedMatmuls(), BatchedMatmuls())
+CONVERSIONS = (PickedExperts(), Linears(), GroupedMatmuls(), BatchedMatmuls())
 
 
 class Pipeline:

@@ -11,6 +11,7 @@ from fp8_inductor.kernels.cards.targets import Target
 from fp8_inductor.kernels.matmul import probe, summed, table, warp_specialized
 from fp8_inductor.kernels.matmul.table import Kernel, KernelChoice, Picker, Problem
 from fp8_inductor.passes.graph.nodes import extent, hint, shape, value
+from fp8_inductor.passes.lower import streamed_experts
 from fp8_inductor.passes.lower.regions import RegionFinder
 from fp8_inductor.passes.lower.translate import translate
 
@@ -94,3 +95,5 @@ def choose_kernels(
     for node in graph.find_nodes(op="call_function", target=ops.grouped_scaled_mm):
         if target_of(value(node).device):
             node.meta[KERNEL] = KernelChoice(table.GROUPED)
+    for node, choice in streamed_experts.choices(graph, target_of, picker):
+        node.meta[KERNEL] = choice

@@ -25,6 +25,7 @@ from fp8_inductor.kernels.launch.inductor import InductorLauncher, as_lowering, 
 from fp8_inductor.kernels.matmul import epilogue, lowering, streaming, summed, table, torch_mm
 from fp8_inductor.passes.graph.builder import fake_mode
 from fp8_inductor.passes.graph.nodes import extent, first_input, shape, value
+from fp8_inductor.passes.lower import streamed_experts
 from fp8_inductor.passes.lower.adapters import scale_in_thin_matmuls
 from fp8_inductor.passes.lower.choose import KERNEL, arguments, by_input, choose_kernels, is_from_inputs, problem_of
 from fp8_inductor.passes.lower.merging import merged_launches
@@ -170,6 +171,12 @@ class _Fusion:
             inputs = [mm.a, mm.a_scale, *(each for node in group for each in arguments(node)[2:5] if each)]
             self._launch(functools.partial(streaming.run, tile=tile, like=mm), inputs, range(len(inputs)), group)
 
+    def experts(self) -> None:
+        for node in self.present(*streamed_experts.MATMULS):
+            if node.meta[KERNEL].kernel == streamed_experts.STREAMED:
+                kernel, inputs = streamed_experts.kernel_for(node, node.meta[KERNEL])
+                self._launch(kernel, inputs, range(len(inputs)), [node])
+
     def _hoist(self, node: fx.Node, user: fx.Node) -> None:
         """Moves a view, and any that it is made from, up before a launch that now reads it."""
         if node > user:
@@ -226,6 +233,7 @@ def fuse(graph: fx.Graph, target_of: Callable[[torch.device], Target | None], pi
             fusion.largest_scales()
             fusion.epilogues()
             fusion.streams()
+            fusion.experts()
             stable_topological_sort(graph)
             fusion.alignments()
             if not tunes_casts():  # under which each cast finds a config of its own

@@ -23,6 +23,10 @@ class Conversion(abc.ABC):
     late = False  # it runs after Inductor's joint passes
     unmatched = "no forward matmul matches this backward one"  # the reason for a node that `match` does not cover
 
+    def applies(self, waiting: Sequence[fx.Node]) -> bool:
+        """Whether it is worth a pass over a graph with these nodes of its `targets`."""
+        return True
+
     @abc.abstractmethod
     def match(self, graph: fx.Graph, weights: dict[fx.Node, Input]) -> tuple[list[Linear], list[Linear]]:
         """The linears to decide on, and all those that the exclusions and the cost rule should see beside them."""

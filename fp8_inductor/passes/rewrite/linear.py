@@ -6,6 +6,7 @@ from torch import fx
 
 from fp8_inductor.kernels.cards.targets import Target
 from fp8_inductor.options import Options
+from fp8_inductor.passes.graph.builder import MATMUL
 from fp8_inductor.passes.graph.inputs import Input
 from fp8_inductor.passes.graph.nodes import aten, hint
 from fp8_inductor.passes.match.linears import MATMULS, Linear, Matmul, match
@@ -20,7 +21,8 @@ class Linears(Conversion):
 
     def match(self, graph: fx.Graph, weights: dict[fx.Node, Input]) -> tuple[list[Linear], list[Linear]]:
         linears = match(graph, weights)
-        return [linear for linear in linears if linear.parameter or not linear.is_batched], linears
+        undecided = [linear for linear in linears if MATMUL not in linear.node.meta]
+        return [linear for linear in undecided if linear.parameter or not linear.is_batched], linears
 
     def answers_for(self, node: fx.Node) -> bool:
         return node.target in (aten.mm.default, aten.addmm.default)
