@@ -13,6 +13,7 @@ import torch
 
 # By module. `ours=theirs` renames.
 _NAMES = {
+    "torch._C": "dispatch_modes=_len_torch_dispatch_stack functorch_is_active=_are_functorch_transforms_active",
     "torch._dispatch.python": "enable_python_dispatcher",
     "torch._dynamo": "register_backend dynamo_config=config pgo",
     "torch._dynamo.convert_frame": "input_codes",
@@ -31,7 +32,7 @@ _NAMES = {
     "torch._subclasses.fake_tensor": "FakeTensorMode DataDependentOutputException DynamicOutputShapeException "
     "UnsupportedOperatorException",
     "torch.fx.experimental.symbolic_shapes": "statically_known_true",
-    "torch.utils._pytree": "tree_leaves",
+    "torch.utils._pytree": "tree_leaves tree_map_only",
     "torch.utils._sympy.functions": "FloorDiv",
 }
 HOMES = {
@@ -48,6 +49,8 @@ class _NeverRaised(Exception):
 # Without these, FP8 still runs: at worst, a compile is not cached or the report lacks a note.
 _SUBSTITUTES: dict[str, Any] = {
     "cached_backends": {},
+    "dispatch_modes": lambda: True,
+    "functorch_is_active": lambda: True,
     "counters": defaultdict(Counter),
     "allowing_side_effects": lambda function, *args: function(*args),
     "reset_cudagraph_trees": lambda: None,
