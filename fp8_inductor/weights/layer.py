@@ -1,7 +1,7 @@
 """A stored layer keeps its own `forward`.
 
-Each stored weight becomes a property that calls the `dequantize` op, which runs as it is in eager mode, and which the
-passes see through to the bytes.
+Each stored weight becomes a property that calls the `dequantize` op, which the passes see through to the bytes. In
+eager mode the op runs as it is, unless `deferred` can run the layer's matmul on the bytes.
 
 The bytes are a frozen parameter, so that offloading and FSDP2 move them and DDP sends them only once. They are float8,
 since torch 2.11's FSDP2 refuses integers. The scales are a buffer, since its mixed precision would round a parameter.
@@ -24,6 +24,7 @@ from fp8_inductor.kernels.formats import E4M3, Block
 from fp8_inductor.weights import checkpoint
 from fp8_inductor.weights.adapters import Adapted, let_peft_adapt, move_parameter
 from fp8_inductor.weights.broadcast import let_ddp_send_float8
+from fp8_inductor.weights.deferred import defer
 from fp8_inductor.weights.read_only import READ_ONLY, ReadOnly
 from fp8_inductor.weights.values import Quantized, is_sharded, quantize, values_of_shard
 
@@ -74,7 +75,11 @@ class StoredWeight(nn.Module):
         return Quantized(data, getattr(self, name + "_scale"), getattr(self, name + "_block"))
 
     def _read(self, name: str) -> Tensor:
-        return self._adapted[name].read(self, name) if name in self._adapted else self._expand(name)
+        if name in self._adapted:
+            return self._adapted[name].read(self, name)
+        # Two frames up is whoever read the property.
+        deferred = None if torch.compiler.is_compiling() else defer(self, name, sys._getframe(2))
+        return self._expand(name) if deferred is None else deferred
 
     def _expand(self, name: str) -> Tensor:
         held = getattr(self, name + "_fp8")

@@ -1,0 +1,26 @@
+"""FP8 matmuls on stored weights, for code that is not compiled: one cast of the input, then one matmul on the bytes.
+
+They run on the current device, a Hopper GPU. No graph says what the input is, so every sum is promoted.
+"""
+
+from torch import Tensor
+
+from fp8_inductor.kernels.cast.outside_graphs import quantize_tokens
+from fp8_inductor.kernels.formats import Block
+from fp8_inductor.kernels.matmul import expert_streaming, torch_mm
+from fp8_inductor.kernels.matmul.expert_streaming import Form, Operands, tile_for
+
+
+def linear(x: Tensor, data: Tensor, scale: Tensor, block: Block, bias: Tensor | None) -> Tensor:
+    """`x` is a matrix."""
+    return torch_mm.scaled_mm(*quantize_tokens(x), data, scale, bias, x.dtype, False, "row", block)
+
+
+def grouped(x: Tensor, data: Tensor, scale: Tensor, block: Block, ends: Tensor) -> Tensor:
+    form = Form(tile_for(x.size(0) / data.size(0), block), x.dtype, "row", block)
+    return expert_streaming.call(Operands(*quantize_tokens(x), data, scale, ends=ends.contiguous()), form)
+
+
+def picked(x: Tensor, data: Tensor, scale: Tensor, block: Block, experts: Tensor) -> Tensor:
+    form = Form(tile_for(1, block), x.dtype, "row", block)
+    return expert_streaming.call(Operands(*quantize_tokens(x), data, scale, experts=experts.contiguous()), form)
