@@ -1,6 +1,7 @@
 """Who is timed: a change to the model, if any, and the arguments of `torch.compile`."""
 
 import importlib.util
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -66,6 +67,20 @@ def apply_torchao(recipe: str, model: nn.Module, workload: Workload) -> None:
         quantize_(model, Float8DynamicActivationFloat8WeightConfig(granularity=granularity, set_inductor_config=False))
 
 
+def apply_torchao_to_experts(model: nn.Module, workload: Workload) -> None:
+    """As `apply_torchao`, and to stacks of experts too, for which it has only row scales."""
+    from torchao.prototype.moe_training.config import Float8TrainingOpConfig
+    from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, FqnToConfig, PerRow, quantize_
+
+    stacks = [name for name, held in model.named_parameters() if held.dim() == 3]
+    if not stacks:
+        raise ValueError("This contender is for mixtures of experts, and this model has none.")
+    apply_torchao("tensorwise" if workload.train else "rowwise", model, workload)
+    stored = Float8DynamicActivationFloat8WeightConfig(granularity=PerRow(), set_inductor_config=False)
+    config = Float8TrainingOpConfig() if workload.train else stored
+    quantize_(model, FqnToConfig(OrderedDict.fromkeys(stacks, config)), filter_fn=None)
+
+
 def store_weights(model: nn.Module, workload: Workload) -> None:
     from fp8_inductor.stored import quantize_weights
 
@@ -103,6 +118,7 @@ CONTENDERS = {
     "bf16_again": Contender("inductor"),
     "torchao_tensorwise": Contender("inductor", convert=partial(apply_torchao, "tensorwise"), torchao=True),
     "torchao_rowwise": Contender("inductor", convert=partial(apply_torchao, "rowwise"), torchao=True),
+    "experts_torchao": Contender("inductor", convert=apply_torchao_to_experts, torchao=True),
     **variants("", {}),
     "fp8_blocks": Contender("fp8", convert=store_in_blocks, inference_only=True),
     **variants("rowwise", {"fp8.scaling": "rowwise"}),
