@@ -88,7 +88,7 @@ def step_ms(row: Row, kernels: bool = False) -> float | None:
 
 def speedup(row: Row, rows: list[Row], rival: str, kernels: bool = False) -> float | None:
     """Speed over "bf16", or over the faster recipe of "torchao", in whole-step time or in kernel time."""
-    names = ("torchao_tensorwise", "torchao_rowwise") if rival == "torchao" else (rival,)
+    names = ("torchao_tensorwise", "torchao_rowwise", "experts_torchao") if rival == "torchao" else (rival,)
     rivals = [other for other in rows if other["workload"] == row["workload"] and other["contender"] in names]
     best = min(filter(None, (step_ms(other, kernels) for other in rivals)), default=None)
     own = step_ms(row, kernels)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bench import mixtures
 from bench import whole_models as models
 from bench.card import Card
 from bench.contenders import Contender
@@ -57,6 +58,7 @@ _GENERATES = {"train": False, "shares_graphs": False, "cuda_graphs": True}
 WHOLE = {
     **_WITHOUT_GRAPHS,
     **{f"{name}_graphs": replace(each, cuda_graphs=True) for name, each in _WITHOUT_GRAPHS.items()},
+    **{name: WholeModel(*parts) for name, parts in mixtures.WORKLOADS.items()},
     "llama8b_ragged": WholeModel(models.ragged, 4, True),
     "llama8b_generate": WholeModel(partial(models.generation, models.LLAMA_8B), 8, **_GENERATES),
     "qwen3_moe_generate": WholeModel(partial(models.generation, models.QWEN3_30B), 4, **_GENERATES),
