@@ -1,6 +1,7 @@
 """Train one transformer three times side by side: in bf16 with two seeds, and in FP8 with the first of them.
 
     python -m bench.convergence train bench/results/convergence.json
+    python -m bench.convergence train bench/results/convergence_mixture.json --mixture
     python -m bench.convergence plot bench/results/convergence.json docs/convergence.png
 
 The text is Python source, one token per byte: the standard library, then torch. One file in twenty is held out.
@@ -16,6 +17,7 @@ import sysconfig
 import time
 import zlib
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,12 +26,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bench import results
+from bench.mixture_block import MixtureBlock
 from bench.models import LlamaBlock
 
 TOLERANCE = 0.005
 RUNS = {"bf16, seed 0": ("inductor", 0), "bf16, seed 1": ("inductor", 1), "FP8, seed 0": ("fp8", 0)}
 _MOST_BYTES_PER_FILE = 40_000  # so that a few large tables do not dominate
 _SCORINGS = 10
+_ROLES = ("forward", "dgrad", "wgrad")
+_BALANCING = 0.01  # the weight of each block's loss on uneven routing
 
 
 @dataclass(frozen=True)
@@ -43,8 +48,10 @@ class Size:
     steps: int = 1500
     held_out_batches: int = 24
     learning_rate: float = 4e-4
+    experts: int = 0  # in each block, in place of its MLP
 
 
+MIXTURE = Size(width=512, layers=4, steps=1000, learning_rate=8e-4, experts=8)
 TINY = Size(width=64, layers=2, batch=8, length=32, steps=40, held_out_batches=4, learning_rate=3e-3)
 
 
@@ -80,16 +87,22 @@ class Transformer(nn.Module):
     def __init__(self, size: Size) -> None:
         super().__init__()
         self.embedding = nn.Embedding(256, size.width)
-        self.blocks = nn.Sequential(*(LlamaBlock(size.width) for _ in range(size.layers)))
+        block = partial(MixtureBlock, experts=size.experts) if size.experts else LlamaBlock
+        self.blocks = nn.ModuleList(block(size.width) for _ in range(size.layers))
         self.norm = nn.RMSNorm(size.width, eps=1e-5)
         self.head = nn.Linear(size.width, 256, bias=False)
 
-    def forward(self, batch: Tensor) -> Tensor:
-        """The loss, in nats per byte."""
-        batch = batch.long()
+    def forward(self, batch: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss, in nats per byte, and what training minimises."""
+        batch, imbalances = batch.long(), []
         with torch.autocast(batch.device.type, torch.bfloat16):
-            logits = self.head(self.norm(self.blocks(self.embedding(batch[:, :-1]))))
-        return F.cross_entropy(logits.flatten(0, 1).float(), batch[:, 1:].flatten())
+            x = self.embedding(batch[:, :-1])
+            for block in self.blocks:
+                x, *imbalance = block(x) if isinstance(block, MixtureBlock) else (block(x),)
+                imbalances += imbalance
+            logits = self.head(self.norm(x))
+        loss = F.cross_entropy(logits.flatten(0, 1).float(), batch[:, 1:].flatten())
+        return loss, loss + _BALANCING * sum(imbalances) if imbalances else loss
 
 
 def compile_blocks(model: Transformer, backend: str) -> None:
@@ -100,12 +113,14 @@ def compile_blocks(model: Transformer, backend: str) -> None:
         block.compile(backend=backend, fullgraph=True, dynamic=False, options=options)
 
 
-def count_matmuls() -> dict[str, int]:
-    """Of one block, since all share a graph."""
+def count_matmuls(size: Size) -> dict[str, int]:
+    """Of one block, since all share a graph. A router is meant to stay as it is."""
     import fp8_inductor
 
-    rows = fp8_inductor.report().to_dict()["matmuls"]
-    if not rows or not all(row["fp8"] for row in rows):
+    rows = [row for row in fp8_inductor.report().to_dict()["matmuls"] if row["module"] != "router"]
+    stacks = ("experts.gate_up", "experts.down") if size.experts else ()
+    missing = {(name, role) for name in stacks for role in _ROLES} - {(row["module"], row["role"]) for row in rows}
+    if missing or not rows or not all(row["fp8"] for row in rows):
         raise RuntimeError(f"Not every matmul of a block runs in FP8:\n{fp8_inductor.report()}")
     return {"total": len(rows), "fp8": sum(row["fp8"] for row in rows)}
 
@@ -133,20 +148,20 @@ def train(name: str, size: Size, device: str, progress: Any) -> None:
 
     def score() -> float:
         # With gradients on, so that the training graph serves, and nothing more is compiled.
-        return torch.stack([model(batch).detach() for batch in held_out]).mean().item()
+        return torch.stack([model(batch)[0].detach() for batch in held_out]).mean().item()
 
     for step in range(1, size.steps + 1):
         rate = min(step / warm_up, (size.steps + 1 - step) / (size.steps + 1 - warm_up))
         optimizer.param_groups[0]["lr"] = size.learning_rate * rate
-        loss = model(batches[step - 1])
-        loss.backward()
+        loss, objective = model(batches[step - 1])
+        objective.backward()
         nn.utils.clip_grad_norm_(parameters, 1.0)
         optimizer.step()
         optimizer.zero_grad()
         losses[step - 1] = loss.detach()
         if step == 1:
             record["compile_s"] = round(time.perf_counter() - began, 1)
-            record["matmuls"] = count_matmuls() if backend == "fp8" else None
+            record["matmuls"] = count_matmuls(size) if backend == "fp8" else None
         if step * _SCORINGS // size.steps == (step - 1) * _SCORINGS // size.steps:
             continue
         point = {"step": step, "loss": score(), "seconds": round(time.perf_counter() - began, 1)}
@@ -229,6 +244,7 @@ def main(arguments: list[str]) -> int:
     training, plotting = commands.add_parser("train"), commands.add_parser("plot")
     training.add_argument("data", type=Path, help="the JSON file to write")
     training.add_argument("--tiny", action="store_true", help="a tiny model on the CPU, to check the script itself")
+    training.add_argument("--mixture", action="store_true", help="a smaller model, with 8 experts in each block")
     training.add_argument("--steps", type=int)
     training.add_argument("--batch", type=int, help="passages in a step")
     training.add_argument("--learning-rate", type=float, help="its peak")
@@ -244,7 +260,8 @@ def main(arguments: list[str]) -> int:
             parser.error("--steps, --batch and --learning-rate must be positive")
         header = results.describe_run(arguments, args.tiny) | {"command": " ".join([parser.prog, *arguments])}
         args.data.parent.mkdir(parents=True, exist_ok=True)
-        size = replace(TINY if args.tiny else Size(), **given)
+        size = MIXTURE if args.mixture else Size()
+        size = replace(replace(TINY, experts=size.experts) if args.tiny else size, **given)
         return train_all(args.data, size, "cpu" if args.tiny else "cuda", header)
     except OSError as error:
         parser.error(str(error))
