@@ -16,6 +16,7 @@ from fp8_inductor.kernels.formats import FP8
 from fp8_inductor.kernels.launch.eager import EagerLauncher
 from fp8_inductor.kernels.matmul import probe, template
 from fp8_inductor.kernels.matmul.table import Picker
+from fp8_inductor.passes.lower import streamed_experts
 from fp8_inductor.passes.lower.choose import KERNEL
 from fp8_inductor.passes.lower.fuse import fuse
 from fp8_inductor.passes.lower.portable import inline
@@ -175,7 +176,7 @@ def through_kernels(device="cpu", picker=None, in_step=True):
     def prepare(module, graphs):
         for name, empty in {"sources": [], "errors": [], "faults": [], "matmuls": 0}.items():
             vars(graphs).setdefault(name, empty)
-        matmuls = len(module.graph.find_nodes(op="call_function", target=ops.scaled_mm))
+        matmuls = sum(node.target in (ops.scaled_mm, *streamed_experts.MATMULS) for node in module.graph.nodes)
         plain = torch.fx.GraphModule(module, copy.deepcopy(module.graph)) if in_step else None
         for position, node in enumerate(module.graph.nodes):
             node.meta["position"] = position
