@@ -10,6 +10,7 @@ from fp8_inductor.inspect.diff.snapshot import Label, Step
 from fp8_inductor.inspect.diff.watch import History, Stage
 from fp8_inductor.names import matches
 from fp8_inductor.passes.pipeline import CONVERSIONS
+from fp8_inductor.passes.rewrite.linear import Linears
 from fp8_inductor.reporting.folding import folded, without_numbers
 from fp8_inductor.reporting.records import GraphRecord, MatmulRecord
 
@@ -196,7 +197,7 @@ def changes(
 ) -> list[Change]:
     """Each module before and after each pass, or with `against`, after the pass under two sets of options.
 
-    The first pass lists the unchanged modules too. `modules` holds globs, as `fp8.skip` does.
+    The pass for linears lists the unchanged modules too. `modules` holds globs, as `fp8.skip` does.
     """
     found: list[Change] = []
     for graph, history in enumerate(histories):
@@ -207,7 +208,7 @@ def changes(
             theirs = other.stages.get(name, Stage(stage.before, stage.before))
             old = theirs.after if against else stage.before
             chosen = _modules(stage.after, old)
-            if name != PASSES[0]:
+            if name != Linears.name:
                 busy = _touched(stage) | _touched(theirs)
                 busy |= {step.label.module for step in stage.after if step.op in _LATE_OPS.get(name, ())}
                 chosen = [module for module in chosen if module in busy]
