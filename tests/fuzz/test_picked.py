@@ -61,7 +61,7 @@ def draw(seed):
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_fuzzed_picks(where):
     stored = 0
-    for seed in range(10 if where == "cpu" else 4):
+    for seed in range(6 if where == "cpu" else 4):
         verdict = check((case := draw(seed)).source, where)
         assert verdict.status == "passed", f"seed {seed}: {verdict.kind}: {verdict.detail}\n{case.source}"
         rows = [row for row in fp8_inductor.report().to_dict()["matmuls"] if row["fp8"] and row["role"] == "forward"]

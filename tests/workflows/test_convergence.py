@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+import fp8_inductor
 from bench import convergence
 
 pytestmark = pytest.mark.slow
@@ -34,3 +35,16 @@ def test_a_tiny_run_learns_in_fp8_as_in_bf16(graphs, monkeypatch, tmp_path):
     (tmp_path / "runs.json").write_text(json.dumps({"rows": rows}))
     assert convergence.main(["plot", str(tmp_path / "runs.json"), str(tmp_path / "runs.png")]) == 0
     assert (tmp_path / "runs.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_mixture_trains_its_experts_in_fp8_or_says_that_it_did_not(graphs, monkeypatch):
+    size, progress = replace(convergence.TINY, layers=1, steps=10, held_out_batches=1, experts=4), queue.LifoQueue()
+    convergence.train("FP8, seed 0", size, "cpu", progress)
+    record = json.loads(progress.get())
+    assert record["matmuls"] == {"total": 18, "fp8": 18}
+    assert record["held_out"][-1]["loss"] < 0.9 * record["training"][0]
+    report = fp8_inductor.report().to_dict()
+    report["matmuls"] = [row for row in report["matmuls"] if (row["module"], row["role"]) != ("experts.down", "wgrad")]
+    monkeypatch.setattr(type(fp8_inductor.report()), "to_dict", lambda _: report)
+    with pytest.raises(RuntimeError, match="Not every matmul"):
+        convergence.count_matmuls(size)

@@ -114,6 +114,8 @@ def test_skipped_experts_are_listed_once_and_stay_as_they_are(graphs):
 @pytest.mark.parametrize(("count", "dynamic", "streams"), [(256, False, True), (272, False, False), (200, True, False)])
 def test_sorted_rows_stream_only_if_they_are_few_in_every_call(graphs, count, dynamic, streams):
     model = Lambda(lambda m, x, ends: F.grouped_mm(x, m.w.mT, offs=ends), w=torch.randn(4, 32, 48).bfloat16())
+    vars(model).update(num_experts=4, is_transposed=False)
+    fp8_inductor.quantize_weights(model)
     x = torch.randn(count, 48).bfloat16()
     if dynamic:
         torch._dynamo.mark_dynamic(x, 0)

@@ -12,13 +12,17 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fp8_inductor.internals import statically_known_true
+from fp8_inductor.kernels.cards.targets import Target
 from fp8_inductor.kernels.cards.tuning import Tile
 from fp8_inductor.kernels.codegen.program import Extent, LaunchConfig, Launcher, ceil_div, is_static
 from fp8_inductor.kernels.codegen.signature import launch_fixed
 from fp8_inductor.kernels.formats import BLOCK, Block
+from fp8_inductor.kernels.matmul.table import Kernel, Picker, Problem
 from fp8_inductor.kernels.triton_or_stub import tl, triton
 
 FEW_ROWS_EACH = 64  # on average. With more, the tensor cores' time is no longer hidden behind the weights'
+STREAMED = Kernel("streaming experts {tile}", ("a Hopper GPU", "Triton", "our own kernels"))
 
 
 class Operands(NamedTuple):
@@ -112,6 +116,15 @@ def streamed_experts(
         if bias is not None:
             result += tl.load(bias + channel).to(tl.float32)[None, :]
         tl.store(out + row * N + column[None, :], result, row_ok & (column[None, :] < N))
+
+
+def is_few(rows: Any, experts: Any) -> bool:
+    """In every call: a short example says nothing of the batches that a dynamic graph will serve."""
+    return isinstance(experts, int) and bool(statically_known_true(rows <= FEW_ROWS_EACH * experts))
+
+
+def can_stream(target: Target | None, picker: Picker) -> bool:
+    return not STREAMED.refusal(Problem((0, 0, 0)), target, picker)
 
 
 def tile_for(rows_each: float, block: Block) -> Tile:

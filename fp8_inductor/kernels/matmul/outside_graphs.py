@@ -1,10 +1,12 @@
 """FP8 matmuls on stored weights, for code that is not compiled: one cast of the input, then one matmul on the bytes.
 
-They run on the current device, a Hopper GPU. No graph says what the input is, so every sum is promoted.
+They run on a Hopper GPU, which is the current device. No graph says what the input is, so every sum is promoted.
 """
 
+import torch
 from torch import Tensor
 
+from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.cast.outside_graphs import quantize_tokens
 from fp8_inductor.kernels.formats import Block
 from fp8_inductor.kernels.matmul import expert_streaming, torch_mm
@@ -24,3 +26,11 @@ def grouped(x: Tensor, data: Tensor, scale: Tensor, block: Block, ends: Tensor) 
 def picked(x: Tensor, data: Tensor, scale: Tensor, block: Block, experts: Tensor) -> Tensor:
     form = Form(tile_for(1, block), x.dtype, "row", block)
     return expert_streaming.call(Operands(*quantize_tokens(x), data, scale, experts=experts.contiguous()), form)
+
+
+def in_blocks(mm: ops.GroupedMatmul) -> Tensor:
+    """The op under block scales, where its graph was compiled without the lowering that inlines this kernel."""
+    given = Operands(*mm[:5], a_rows=mm.a_rows, bias=mm.bias)
+    form = Form(tile_for(ops.sorted_rows(mm) / mm.b.size(0), "block"), mm.dtype, mm.a_block, "block")
+    with torch.cuda.device(mm.a.device):
+        return expert_streaming.call(Operands(*(each if each is None else each.contiguous() for each in given)), form)

@@ -22,7 +22,7 @@ from fp8_inductor.kernels.cards.targets import Target
 from fp8_inductor.kernels.cast import align, largest_scale, rowwise, side_by_side, tiled
 from fp8_inductor.kernels.codegen.program import Launcher
 from fp8_inductor.kernels.launch.inductor import InductorLauncher, as_lowering, dense, in_memory, tunes_casts
-from fp8_inductor.kernels.matmul import epilogue, lowering, streaming, summed, table, torch_mm
+from fp8_inductor.kernels.matmul import epilogue, expert_streaming, lowering, streaming, summed, table, torch_mm
 from fp8_inductor.passes.graph.builder import fake_mode
 from fp8_inductor.passes.graph.nodes import extent, first_input, shape, value
 from fp8_inductor.passes.lower import streamed_experts
@@ -173,7 +173,7 @@ class _Fusion:
 
     def experts(self) -> None:
         for node in self.present(*streamed_experts.MATMULS):
-            if node.meta[KERNEL].kernel == streamed_experts.STREAMED:
+            if node.meta[KERNEL].kernel == expert_streaming.STREAMED:
                 kernel, inputs = streamed_experts.kernel_for(node, node.meta[KERNEL])
                 self._launch(kernel, inputs, range(len(inputs)), [node])
 
