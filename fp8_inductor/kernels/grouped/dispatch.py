@@ -11,6 +11,7 @@ from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.cards.grouped_tiles import GroupedProblem, tiles_for
 from fp8_inductor.kernels.cards.tuning import Tile
 from fp8_inductor.kernels.grouped import launch, library, probe, reference
+from fp8_inductor.kernels.matmul import outside_graphs
 
 
 def kernel_name(tile: Tile | None) -> str:
@@ -39,6 +40,8 @@ def _tile(mm: ops.GroupedMatmul | ops.GroupedWeightGrad) -> Tile | None:
 
 def _matmul(*args: Any) -> Tensor:
     mm = ops.GroupedMatmul(*args)
+    if mm.b_block == "block" and _is_hopper(mm.a.device) and ops.sorted_rows(mm):
+        return outside_graphs.in_blocks(mm)
     if mm.b_block != "block" and (tile := _tile(mm)):
         with torch.cuda.device(mm.a.device):
             return launch.matmul(mm, tile)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from torch import fx
 
 from fp8_inductor.kernels.cards.targets import Target
+from fp8_inductor.kernels.matmul.table import Picker
 from fp8_inductor.passes.match.linears import Linear, Matmul
 from fp8_inductor.passes.plan.cost import Work
 from fp8_inductor.passes.plan.scales import Scale
@@ -14,6 +15,7 @@ from fp8_inductor.passes.plan.scales import Scale
 class Decision:
     linear: Linear
     target: Target | None  # None on a CPU that stands for no GPU
+    picker: Picker = field(default_factory=Picker)
     reasons: dict[str, str] = field(default_factory=dict)  # by role: why it is left alone, or ""
     remedies: dict[str, str] = field(default_factory=dict)  # by role: what would lift that reason, if anything
     work: Work | None = None  # at the example's sizes

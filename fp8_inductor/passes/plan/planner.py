@@ -123,7 +123,7 @@ class Planner:
     def _decide(self, linear: Linear) -> Decision:
         """All but the question of speed."""
         options, device = self._options, value(linear.node).device
-        decision = Decision(linear, target_for(device, options))
+        decision = Decision(linear, target_for(device, options), self._picker)
         skipped, unfit = _selected(options.skip, linear), device_obstacle(device, decision.target, self._has_gpu)
         ruled_out = unfit or obstacle(linear)
         excluded = "" if ruled_out or _selected(options.include, linear) else self._exclusions.reason(linear)

@@ -15,10 +15,11 @@ from torch.utils.checkpoint import CheckpointPolicy
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.formats import E4M3, Block, Format
 from fp8_inductor.kernels.matmul import block_scaled
+from fp8_inductor.kernels.matmul.expert_streaming import can_stream, is_few
 from fp8_inductor.kernels.reference import SMALLEST_SCALE
 from fp8_inductor.passes.graph.builder import Builder
 from fp8_inductor.passes.graph.nodes import aten, shape, value
-from fp8_inductor.passes.match.linears import Matmul, stored_block, stored_weight
+from fp8_inductor.passes.match.linears import GROUPED, Matmul, stored_block, stored_weight
 from fp8_inductor.passes.plan.decision import Decision
 from fp8_inductor.passes.rewrite.casts import Operand, swap
 from fp8_inductor.passes.rewrite.roles import Rewriter
@@ -37,6 +38,8 @@ def _block_in(decision: Decision, matmul: Matmul) -> Block | None:
         result, (_, n, k) = value(matmul.node), linear.sizes_in(matmul.role)
         if block_scaled.is_available(result.device, decision.target, first, result.dtype, int(n), int(k)):
             return "block"
+    elif matmul.role == "forward" and matmul.node.target is GROUPED and is_few(linear.input.rows, linear.batch):
+        return "block" if can_stream(decision.target, decision.picker) else "row"
     return "row" if matmul.role == "forward" else "tensor"
 
 
