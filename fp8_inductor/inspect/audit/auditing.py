@@ -16,11 +16,13 @@ from fp8_inductor.inspect.diff.snapshot import op_name
 from fp8_inductor.inspect.replica import Call, boxed, shared, unnoticed
 from fp8_inductor.inspect.tracing import Trace
 from fp8_inductor.internals import tree_leaves
+from fp8_inductor.kernels import ops
 from fp8_inductor.options import parse
 from fp8_inductor.passes.graph.builder import RULE
 from fp8_inductor.passes.graph.inputs import Input, describe_inputs, locate_inputs
 from fp8_inductor.passes.graph.nodes import aten
 from fp8_inductor.passes.graph.source import module_name, source_line
+from fp8_inductor.passes.match.linears import GROUPED
 from fp8_inductor.passes.pipeline import Pipeline
 from fp8_inductor.reporting.records import MatmulRecord
 
@@ -34,6 +36,8 @@ class _Auditor:
         self.seen, self.tracker = seen, Tracker()
         self.operands: dict[tuple[str, CastSite], OperandTally] = defaultdict(OperandTally)
         self.matmuls: dict[tuple[str, MatmulSite], MatmulTally] = defaultdict(MatmulTally)
+        # Casts of sorted rows wait for their matmul, which knows how many of those count.
+        self.waiting: dict[tuple[str, MatmulSite], list[tuple[CastSite, list[Tensor]]]] = defaultdict(list)
         self.records: dict[MatmulSite, MatmulRecord] = {}
         # Blocks may share a graph, whose names start inside the block. The weights of each call tell them apart.
         self._running: dict[str, str] = {}
@@ -82,23 +86,37 @@ class _Run(fx.Interpreter):
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         # As Inductor does: a pass may change the strides under a view.
-        return super().call_function(aten.reshape.default if target is aten.view.default else target, args, kwargs)
+        result = super().call_function(aten.reshape.default if target is aten.view.default else target, args, kwargs)
+        if target is ops.grouped_scaled_mm:  # The rows after the last group are not written, and may look like NaN.
+            result[int(ops.GroupedMatmul(*args).ends[-1]) :] = 0
+        return result
 
     def run_node(self, node: fx.Node) -> Any:
         result, auditor = super().run_node(node), self._auditor
         for site in node.meta.get(CASTS, ()) if node.op == "call_function" else ():
             tensors = [*self.fetch_args_kwargs_from_env(node)[0][:2], result]
-            tally = auditor.operands[auditor.full_name(auditor.records[site.matmul].module), site]
-            tally.add(*(tensor.mT if site.turned else tensor for tensor in tensors))
+            tensors = [tensor.mT if site.turned else tensor for tensor in tensors]
+            module = auditor.full_name(auditor.records[site.matmul].module)
+            if site.has_sorted_rows:
+                auditor.waiting[module, site.matmul].append((site, tensors))
+            else:
+                auditor.operands[module, site].add(*tensors)
         if node.target is PROBE:
             _, operands, position = self.fetch_args_kwargs_from_env(node)[0]
-            site = self._prober.sites[position]
-            reference, record = site.reference(operands), auditor.records[site]
-            by_channel = record.role == "wgrad" and record.operands[-1].producer != "softmax"  # values are no weight
-            auditor.matmuls[auditor.full_name(record.module), site].add(result[: len(reference)], reference, by_channel)
+            self._compare(self._prober.sites[position], result, operands)
         is_weight = node in self._inputs and self._inputs[node].static
         auditor.tracker.see(node, result, is_weight, functools.partial(self._origin, node))
         return result
+
+    def _compare(self, site: MatmulSite, result: Tensor, operands: Sequence[Tensor]) -> None:
+        auditor = self._auditor
+        reference, record = site.reference(operands), auditor.records[site]
+        module = auditor.full_name(record.module)
+        by_channel = record.role == "wgrad" and record.operands[-1].producer != "softmax"  # values are no weight
+        auditor.matmuls[module, site].add(result[: len(reference)], reference, by_channel, site.op is GROUPED)
+        for cast, tensors in auditor.waiting.pop((module, site), ()):
+            if used := site.used_rows(operands):
+                auditor.operands[module, cast].add(*(tensor[:used] for tensor in tensors))
 
     def _origin(self, node: fx.Node, kind: str) -> Origin:
         if node.op != "placeholder":

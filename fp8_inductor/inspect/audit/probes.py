@@ -14,16 +14,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import fx
 
 from fp8_inductor.internals import stable_topological_sort
 from fp8_inductor.kernels import ops
+from fp8_inductor.kernels.matmul.picked import picked_mm
 from fp8_inductor.passes.graph.builder import RULE, Builder
 from fp8_inductor.passes.graph.nodes import first_input
 from fp8_inductor.passes.match.linears import GROUPED
 from fp8_inductor.passes.plan.decision import Decision
 
-FP8_MATMULS = (ops.scaled_mm, ops.grouped_scaled_mm, ops.grouped_weight_grad)
+FP8_MATMULS = (ops.scaled_mm, ops.grouped_scaled_mm, ops.grouped_weight_grad, picked_mm)
 CASTS = "fp8_cast_sites"  # in a cast's meta
 _OPERANDS = {"input": "input", "weight": "weight", "gradient": "grad_output"}  # by a word in the cast's rule
 
@@ -49,9 +51,20 @@ class MatmulSite:
         wide = [tensor.float() if tensor.is_floating_point() else tensor for tensor in tensors]
         args, kwargs = fx.map_arg(self.arguments, dict(zip(self.operands, wide, strict=True)).__getitem__)  # type: ignore[type-var]
         product: torch.Tensor = self.op(*args, **kwargs)
-        if self.op is GROUPED and product.ndim == 2:  # which does not write the rows after its last group
-            return product[: int((kwargs["offs"] if "offs" in kwargs else args[2])[-1])]
-        return product
+        if self.op is not GROUPED:
+            return product
+        if product.ndim == 2:
+            return product[: self.used_rows(tensors)]
+        # Not every kernel writes the weight gradient of an expert that has no tokens.
+        return product.where(F.pad(self._ends(tensors), (1, 0)).diff()[:, None, None] > 0, 0)
+
+    def _ends(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        args, kwargs = self.arguments
+        return tensors[self.operands.index(kwargs["offs"] if "offs" in kwargs else args[2])]
+
+    def used_rows(self, tensors: Sequence[torch.Tensor]) -> int:
+        """Of a grouped matmul. It neither reads nor writes those after its last group, which are another rank's."""
+        return int(self._ends(tensors)[-1])
 
 
 @dataclass(frozen=True)
@@ -59,6 +72,10 @@ class CastSite:
     matmul: MatmulSite  # the first of its linear's to use it
     operand: str
     turned: bool  # the operand's rows are the cast's columns
+
+    @property
+    def has_sorted_rows(self) -> bool:
+        return self.matmul.op is GROUPED and self.operand != "weight"
 
 
 @fx.node.has_side_effect

@@ -59,24 +59,26 @@ class MatmulTally:
     signal: float = 0.0
     noise: float = 0.0
     non_finite: int = 0
-    # A weight gradient's signal and noise, in each output channel and in each input channel.
+    # A weight gradient's signal and noise, by expert if it has any, in each output channel and in each input channel.
     channels: dict[tuple[int, int], Tensor] = field(default_factory=dict)
 
-    def add(self, result: Tensor, reference: Tensor, by_channel: bool) -> None:
+    def add(self, result: Tensor, reference: Tensor, by_channel: bool, by_expert: bool = False) -> None:
         finite = result.isfinite() & reference.isfinite()
         result, reference = (each.double().where(finite, 0) for each in (result, reference))
         signal, noise = reference.square(), (result - reference).square()
         self.signal += float(signal.sum())
         self.noise += float(noise.sum())
         for dim in (-1, -2) if by_channel else ():
-            # Dimensions in front are a batch, which may differ from call to call.
-            sums = [each.sum(dim).reshape(-1, each.size(-3 - dim)).sum(0) for each in (signal, noise)]
-            key = dim, len(sums[0])
-            self.channels[key] = self.channels.get(key, 0) + torch.stack(sums).cpu()
+            sums = torch.stack([each.sum(dim).reshape(-1, each.size(-3 - dim)) for each in (signal, noise)])
+            # Other dimensions in front are a batch, which may differ from call to call.
+            sums = sums if by_expert else sums.sum(1, keepdim=True)
+            key = dim, sums.size(-1)
+            self.channels[key] = self.channels.get(key, 0) + sums.cpu()
         self.non_finite += int((~finite).sum())
 
     def figures(self) -> dict[str, float | None]:
-        ratios = [(noise / signal)[signal > 0] for signal, noise in self.channels.values() if self.signal]
+        each_expert = [pair for sums in self.channels.values() for pair in sums.unbind(1)]
+        ratios = [(noise / signal)[signal > 0] for signal, noise in each_expert if signal.any()]
         return {
             "error": math.sqrt(self.noise / self.signal) if self.signal else None,
             "channel_error": max((float(each.sqrt().quantile(_CHANNEL_QUANTILE)) for each in ratios), default=None),
