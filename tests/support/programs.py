@@ -169,6 +169,15 @@ def experts():
     return Lambda(lambda m, x: torch.bmm(x, m.w), w=torch.randn(3, 48, 32)), [tokens(3, 21, 48)]
 
 
+def picked_experts():
+    def forward(m, x, experts):
+        return torch.bmm(m.w[experts.flatten()], x.repeat_interleave(2, 0)[..., None]).tanh()
+
+    model = Lambda(forward, w=torch.randn(3, 80, 144) / 12)
+    vars(model).update(num_experts=3, is_transposed=False)
+    return store_in_blocks(model), [torch.randn(3, 144), torch.randint(3, (3, 2))]
+
+
 def strided():
     return Lambda(lambda m, x: m.fc(x[:, 1:, 3:35].relu()), fc=linear(32, 48)), [tokens(2, 20, 40)]
 
@@ -223,6 +232,7 @@ PROGRAMS = {
     "few_tokens_stored": Case(lambda: few_tokens(70, True), ("fp8_stream",), {"fp8.gemm_backend": "triton"}, True),
     "stored_blocks": Case(lambda: in_bfloat16(stored_blocks), ("fp8_rows", "fp8_tiles"), _AS_EAGER_ROUNDS, True),
     "experts": Case(experts),
+    "picked_experts": Case(picked_experts, ("fp8_stream_experts",)),
     "adapted": Case(adapted, ("fp8_rows",), dynamic=True),
     "concatenated": Case(parallel_branches, dynamic=True),
     "concatenated_chunks": Case(lambda: in_bfloat16(parallel_branches, 208, 400), options=_AS_EAGER_ROUNDS),
