@@ -117,6 +117,15 @@ def test_experts(calls, family, sizes, store, implementation, matmul):
     assert_as_in_fp8(block, tokens(1, 21, 64), calls, **{matmul: 2})
 
 
+@pytest.mark.parametrize("store", [quantize_weights, store_in_blocks])
+def test_experts_on_a_long_prompt(calls, store):
+    model = language_model("qwen3_moe", torch.bfloat16, **QWEN)
+    model.set_experts_implementation("grouped_mm")
+    block = store(model.model.layers[0].mlp)
+    calls.clear()
+    assert_as_in_fp8(block, tokens(1, 300, 64), calls, grouped=2)
+
+
 def test_a_loop_over_experts_expands_none(calls):
     model = language_model("qwen3_moe", torch.bfloat16, **QWEN)
     model.set_experts_implementation("eager")

@@ -19,6 +19,9 @@ def linear(x: Tensor, data: Tensor, scale: Tensor, block: Block, bias: Tensor | 
 
 
 def grouped(x: Tensor, data: Tensor, scale: Tensor, block: Block, ends: Tensor) -> Tensor:
+    if not expert_streaming.is_few(x.size(0), data.size(0)):
+        mm = ops.GroupedMatmul(*quantize_tokens(x), data, scale, ends, False, "row", block, dtype=x.dtype)
+        return ops.grouped_scaled_mm(*mm)  # type: ignore[no-any-return]
     form = Form(tile_for(x.size(0) / data.size(0), block), x.dtype, "row", block)
     return expert_streaming.call(Operands(*quantize_tokens(x), data, scale, ends=ends.contiguous()), form)
 
