@@ -199,6 +199,15 @@ def experts():
     return Lambda(lambda m, x: torch.bmm(x, m.w), w=torch.randn(3, 48, 32)), [tokens(3, 21, 48)]
 
 
+def picked_experts():
+    def forward(m, x, experts):
+        return torch.bmm(m.w[experts.flatten()], x.repeat_interleave(2, 0)[..., None]).tanh()
+
+    model = Lambda(forward, w=torch.randn(3, 80, 144) / 12)
+    vars(model).update(num_experts=3, is_transposed=False)
+    return store_in_blocks(model), [torch.randn(3, 144), torch.randint(3, (3, 2))]
+
+
 def strided():
     return Lambda(lambda m, x: m.fc(x[:, 1:, 3:35].relu()), fc=linear(32, 48)), [tokens(2, 20, 40)]
 
@@ -254,6 +263,7 @@ PROGRAMS = {
     "stored_blocks": Case(lambda: in_bfloat16(stored_blocks), ("fp8_rows", "fp8_tiles"), _AS_EAGER_ROUNDS, True),
     "experts": Case(experts),
     "routed_experts": Case(routed_experts, ("fp8_rows", "fp8_tiles", "fp8_run_sums"), _AS_EAGER_ROUNDS),
+    "picked_experts": Case(picked_experts, ("fp8_stream_experts",)),
     "adapted": Case(adapted, ("fp8_rows",), dynamic=True),
     "adapted_siblings": Case(adapted_siblings, ("fp8_mm_sum",), {**_AS_EAGER_ROUNDS, "fp8.target": "h200"}, True),
     "stacked_heads": Case(stacked_heads, dynamic=True),

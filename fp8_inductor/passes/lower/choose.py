@@ -11,6 +11,7 @@ from fp8_inductor.kernels.cards.targets import Target
 from fp8_inductor.kernels.matmul import probe, summed, table, warp_specialized
 from fp8_inductor.kernels.matmul.table import Kernel, KernelChoice, Picker, Problem
 from fp8_inductor.passes.graph.nodes import extent, hint, shape, value
+from fp8_inductor.passes.lower import streamed_experts
 from fp8_inductor.passes.lower.choose_grouped import choose_grouped
 from fp8_inductor.passes.lower.regions import RegionFinder
 from fp8_inductor.passes.lower.translate import translate
@@ -92,4 +93,6 @@ def choose_kernels(
             for nodes, choice in _choices(graph, matmuls, target, picker, joint):
                 for node in nodes:
                     node.meta[KERNEL] = choice
+    for node, choice in streamed_experts.choices(graph, target_of, picker):
+        node.meta.setdefault(KERNEL, choice)
     choose_grouped(graph, KERNEL, target_of, picker, joint)

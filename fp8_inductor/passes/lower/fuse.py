@@ -23,9 +23,10 @@ from fp8_inductor.kernels.cast import align, largest_scale, rowwise, run_sums, s
 from fp8_inductor.kernels.codegen import column_sums
 from fp8_inductor.kernels.codegen.program import Launcher, Program
 from fp8_inductor.kernels.launch.inductor import InductorLauncher, as_lowering, dense, in_memory, tunes_casts
-from fp8_inductor.kernels.matmul import epilogue, lowering, streaming, summed, table, torch_mm
+from fp8_inductor.kernels.matmul import epilogue, expert_streaming, lowering, streaming, summed, table, torch_mm
 from fp8_inductor.passes.graph.builder import fake_mode
 from fp8_inductor.passes.graph.nodes import extent, first_input, shape, value
+from fp8_inductor.passes.lower import streamed_experts
 from fp8_inductor.passes.lower.adapters import scale_in_thin_matmuls
 from fp8_inductor.passes.lower.choose import KERNEL, arguments, by_input, choose_kernels, is_from_inputs, problem_of
 from fp8_inductor.passes.lower.merging import merged_launches
@@ -194,6 +195,12 @@ class _Fusion:
             inputs = [mm.a, mm.a_scale, *(each for node in group for each in arguments(node)[2:5] if each)]
             self._launch(functools.partial(streaming.run, tile=tile, like=mm), inputs, range(len(inputs)), group)
 
+    def experts(self) -> None:
+        for node in self.present(*streamed_experts.MATMULS):
+            if node.meta[KERNEL].kernel == expert_streaming.STREAMED:
+                kernel, inputs = streamed_experts.kernel_for(node, node.meta[KERNEL])
+                self._launch(kernel, inputs, range(len(inputs)), [node])
+
     def column_sums(self) -> None:
         waiting = sorted(self.waiting, key=lambda each: self.rank[each.partials])
         for first in range(0, len(waiting), MOST_SUMS):
@@ -259,6 +266,7 @@ def fuse(graph: fx.Graph, target_of: Callable[[torch.device], Target | None], pi
             fusion.run_sums()
             fusion.epilogues()
             fusion.streams()
+            fusion.experts()
             fusion.column_sums()
             stable_topological_sort(graph)
             fusion.alignments()
