@@ -47,7 +47,8 @@ def build(source: str, tensors: tuple[tuple[torch.dtype, bool], ...], card: int 
         types = ["*" + _type_name(dtype) for dtype, _ in tensors]
         signature = dict(itertools.zip_longest(kernel.arg_names, types, fillvalue="i32"))
         hints = {(i,): [["tt.divisibility", 16]] for i, (_, aligned) in enumerate(tensors) if aligned}
-        built = triton.compile(GluonASTSource(kernel, signature, {}, hints), GPUTarget("cuda", 90, 32), _OPTIONS)
+        options = _OPTIONS | {"maxnreg": kernel.fn.__globals__.get("REGISTERS", _OPTIONS["maxnreg"])}
+        built = triton.compile(GluonASTSource(kernel, signature, {}, hints), GPUTarget("cuda", 90, 32), options)
     except Exception as error:
         raise Unbuildable from error
     if built.metadata.shared > _SHARED_MEMORY:
