@@ -36,6 +36,7 @@ class Options:
     kernels: str = "auto"
     recompute: bool = True
     cast_before_gather: bool | str = "auto"
+    attention: bool = False
     tuning_table: str | None = None
     debug: bool | str | None = field(default=None, repr=False)  # no part of a cache key; None asks the environment
 
@@ -136,6 +137,7 @@ _PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "kernels": _one_of("auto", "inductor"),
     "recompute": _one_of(True, False),
     "cast_before_gather": _one_of("auto", True, False),
+    "attention": _one_of(True, False),
     "tuning_table": _table,
     "debug": _debug,
 }

@@ -1,5 +1,6 @@
 """What each matmul adds to a step's time, and what would lower that. The report sums these, and no plan reads them."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from fp8_inductor.kernels.cards.targets import Target
@@ -25,6 +26,9 @@ def of_matmul(work: cost.Work, target: Target, role: str, fp8: bool, remedy: str
     return Estimate(before, after, cost.host_seconds(launches) - cost.host_seconds(0), savings)
 
 
-def of_other(flops: float, target: Target | None) -> Estimate | None:
-    """For work that stays as it is, at the rate of a matmul in bf16."""
-    return Estimate(flops / target.bf16_flops, flops / target.bf16_flops) if target else None
+def of_other(flops: float, target: Target | None, gains: Mapping[str, float] | None = None) -> Estimate | None:
+    """For work that stays as it is, at the rate of a matmul in bf16. `gains` are by what the user could change."""
+    if target is None:
+        return None
+    seconds = flops / target.bf16_flops
+    return Estimate(seconds, seconds, 0.0, {change: seconds - seconds / gain for change, gain in (gains or {}).items()})

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,10 +13,20 @@ from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.cards.targets import Target
 from fp8_inductor.passes.graph.nodes import argument, hint, is_backward, is_tensor, op, shape, value
 from fp8_inductor.passes.graph.source import module_name
+from fp8_inductor.passes.match.attention import named
 from fp8_inductor.passes.plan import estimate
 from fp8_inductor.reporting.records import OpRecord
 
 _NO_BLOCK_MASK = 1 << 30  # the size that flex attention gives its blocks when it has no mask
+NOTE = "fp8_note"  # in a node's meta
+
+
+@dataclass(frozen=True)
+class Note:
+    """What a pass that left an op alone has to say of it."""
+
+    reason: str
+    gains: dict[str, float] = field(default_factory=dict)  # of the op alone, by what the user could change
 
 
 def _sizes(node: Any) -> list[int]:
@@ -24,8 +34,7 @@ def _sizes(node: Any) -> list[int]:
 
 
 def _named(node: fx.Node, name: str) -> Any:
-    names = [each.name for each in getattr(getattr(node.target, "_schema", None), "arguments", ())]
-    found = argument(node, names.index(name), name) if name in names else None
+    found = named(node, name)
     return value(found) if isinstance(found, fx.Node) else found
 
 
@@ -84,10 +93,10 @@ def _kind(node: fx.Node) -> _Kind | None:
     namespace = getattr(node.target, "namespace", None)
     if node.op != "call_function" or namespace in (None, ops.library.ns) or op(node) == "_grouped_mm":
         return None
-    named = next((kind for kind in _KINDS if any(word in str(node.target) for word in kind.words)), None)
+    known = next((kind for kind in _KINDS if any(word in str(node.target) for word in kind.words)), None)
     is_custom = isinstance(node.target, torch._ops.OpOverload) and namespace not in _TORCHS_OWN
     matrices = sum(is_tensor(source) and len(shape(source)) >= 2 for source in node.all_input_nodes)
-    return named or (_CUSTOM if is_custom and matrices >= 2 else None)
+    return known or (_CUSTOM if is_custom and matrices >= 2 else None)
 
 
 def describe_other(graph: fx.Graph, target_of: Callable[[torch.device], Target | None]) -> list[OpRecord]:
@@ -100,6 +109,8 @@ def describe_other(graph: fx.Graph, target_of: Callable[[torch.device], Target |
             forward = kind.flops(node)
             backward = kind.backward * forward * ((kind, node.meta.get("seq_nr")) in trained)
             target = next((target_of(value(each).device) for each in node.all_input_nodes if is_tensor(each)), None)
-            seconds = estimate.of_other(forward / kind.rates[0] + backward / kind.rates[1], target)
-            records.append(OpRecord(module_name(node), str(node.target), kind.reason, int(forward + backward), seconds))
+            note = node.meta.get(NOTE, Note(""))
+            seconds = estimate.of_other(forward / kind.rates[0] + backward / kind.rates[1], target, note.gains)
+            reason = ": ".join(filter(None, (kind.reason, note.reason)))
+            records.append(OpRecord(module_name(node), str(node.target), reason, int(forward + backward), seconds))
     return records
