@@ -74,7 +74,8 @@ class Backend:
     def _say_if_idle(self, module: fx.GraphModule, record: GraphRecord, waits: bool) -> None:
         """A graph that ends in a break waits: the model's linears may come after it."""
         rows = [row for each in reporting.compiled.values() for row in each.matmuls if not row.is_trivial]
-        is_idle = rows and not any(row.fp8 for row in rows) and not record.faults
+        has_attention = any(row.fp8 for each in reporting.compiled.values() for row in each.other)
+        is_idle = rows and not has_attention and not any(row.fp8 for row in rows) and not record.faults
         if is_idle and is_on_a_gpu(module) and not waits and _IDLE not in self._said:
             self._said.add(_IDLE)
             largest = max(rows, key=lambda row: row.flops)

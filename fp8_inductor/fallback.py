@@ -141,6 +141,9 @@ def _compile_backward(pipeline: Pipeline, module: fx.GraphModule, compile_module
 
 def _give_up(record: GraphRecord, what: str, cause: str, roles: Sequence[str]) -> None:
     record.faults.append(_PLAIN.format(what, cause))
+    for op in (op for op in record.other if op.fp8 and "forward" in roles):
+        op.fp8, op.reason, op.operands = False, f"the FP8 graph did not compile: {cause}", []
+        op.estimate = op.estimate and Estimate(op.estimate.before, op.estimate.before)
     for row in record.matmuls:
         if row.fp8 and row.role in roles:
             row.fp8, row.reason, row.operands, row.kernel = False, f"the FP8 graph did not compile: {cause}", [], None

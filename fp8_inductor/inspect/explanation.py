@@ -132,7 +132,7 @@ class Explanation(Report):
         several = len(self._graphs) > 1
         rows = [(str(row.graph) * several, row.module, *_cells(row)) for row in self._linears if not _is_trivial(row)]
         others = [(str(i) * several, op) for i, graph in enumerate(self._graphs) for op in graph.other]
-        rows += [(graph, op.module, "", "no", "", "", "", op.reason) for graph, op in others]
+        rows += [(graph, op.module, "", "yes" if op.fp8 else "no", "", "", "", op.reason) for graph, op in others]
         rows = [each for group in ([rows] if fold else ([row] for row in rows)) for each in tables.fold(group)]
         used = [i for i, column in enumerate(zip(*rows, strict=True)) if any(column)]
         return [tuple(row[i] for i in used) for row in (("graph", *_HEADER), *rows)] if rows else []

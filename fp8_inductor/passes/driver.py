@@ -19,12 +19,14 @@ from fp8_inductor.passes.graph.inputs import Input, find_weights, is_subgraph, l
 from fp8_inductor.passes.graph.nodes import is_backward, is_tensor, value
 from fp8_inductor.passes.graph.transaction import transaction
 from fp8_inductor.passes.lower.choose import KERNEL, choose_kernels
+from fp8_inductor.passes.plan.attention import plan_attention
 from fp8_inductor.passes.plan.decision import Decision
 from fp8_inductor.passes.plan.describe import describe_left
 from fp8_inductor.passes.plan.devices import target_for
 from fp8_inductor.passes.plan.lengths import Lengths
 from fp8_inductor.passes.plan.other_work import describe_other
 from fp8_inductor.passes.plan.planner import Planner
+from fp8_inductor.passes.rewrite import attention
 from fp8_inductor.passes.rewrite.conversion import Conversion
 from fp8_inductor.reporting.records import GraphRecord, MatmulRecord, cause_of
 
@@ -93,6 +95,33 @@ class Driver:
                 conversion.rewrite(graph, decisions)
                 check_formats(graph)
         return rows
+
+    def convert_attention(self, graph: fx.Graph) -> None:
+        try:
+            decisions = plan_attention(graph, self.options)
+            taken = [each for each in decisions if each.converts]
+            rows = [*map(attention.describe_attention, taken)]
+            fed = {name for each in taken for name in attention.fed_by(each)}
+            if taken:
+                with contextlib.ExitStack() as stack:
+                    for observer in self.observers:
+                        stack.enter_context(observer.converting("attention", graph, ()))
+                    with transaction(graph):
+                        for decision in taken:
+                            attention.rewrite_attention(decision)
+        except Exception as error:
+            if self.options.strict:
+                raise
+            log.debug("The attention pass failed", exc_info=True)
+            fault = f"A graph's attention runs without FP8, because the passes failed: {cause_of(error)}"
+            self.record.faults += [fault] * self.options.attention
+            return
+        self.record.other += rows
+        attention.describe_proofs(self.record.matmuls, fed)
+        for decision in decisions:
+            self.record.patterns |= {f"fp8.skip {glob!r}": True for glob in decision.skipped_by}
+            self._lengths.note = self._lengths.note or decision.scope
+            attention.note_left(decision, self.options.attention)
 
     def target_of(self, device: torch.device) -> Target | None:
         """Kernels are for the real card, whatever `fp8.target` says, unless they are never to run."""

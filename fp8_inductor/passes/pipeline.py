@@ -36,6 +36,7 @@ class Pipeline:
 
     def after_joint_passes(self, graph: fx.Graph) -> None:
         self.driver.convert(graph, [each for each in CONVERSIONS if each.late])
+        self.driver.convert_attention(graph)
         self.driver.choose_kernels(graph)
         self.driver.list_other_work(graph)
 

@@ -64,13 +64,15 @@ class MatmulRecord:
 
 @dataclass
 class OpRecord:
-    """Work that is no matmul of the graph's own, and stays in high precision."""
+    """Work that is no matmul of the graph's own. Unless it is `fp8`, it stays in high precision."""
 
     module: str
     op: str
     reason: str
     flops: int = 0  # with its backward's; 0 where they are not known
     estimate: Estimate | None = None
+    fp8: bool = False
+    operands: list[OperandRecord] = field(default_factory=list)
 
 
 @dataclass

@@ -64,7 +64,7 @@ class Report:
             for row in (row for row in graph.matmuls if not row.is_trivial):
                 sizes, detail = " x ".join(map(str, row.shape)), "; ".join(map(str, row.operands)) or row.reason
                 rows.append((str(i), row.module, row.role, sizes, "yes" if row.fp8 else "no", detail))
-            rows += [(str(i), row.module, "", "", "no", row.reason) for row in graph.other]
+            rows += [(str(i), row.module, "", "", "yes" if row.fp8 else "no", row.reason) for row in graph.other]
         header = ("graph", "module", "role", "M x N x K", "FP8", "scales, or why not")
         return "\n".join([*(fitted([header, *fold(rows)]) if rows else []), *wrapped(self.closing())])
 

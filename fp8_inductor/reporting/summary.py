@@ -39,7 +39,9 @@ def summarize(graphs: Sequence[GraphRecord]) -> Summary:
     rows = [(max(1, graph.calls), row) for graph in graphs for row in graph.matmuls if not row.is_trivial]
     others = [(max(1, graph.calls), row) for graph in graphs for row in graph.other]
     everything: list[tuple[int, MatmulRecord | OpRecord]] = [*rows, *others]
-    share = sum(calls * row.flops for calls, row in rows if row.fp8) / max(1, sum(c * r.flops for c, r in everything))
+    share = sum(calls * row.flops for calls, row in everything if row.fp8) / max(
+        1, sum(c * r.flops for c, r in everything)
+    )
     summary = Summary(len(rows), sum(row.fp8 for _, row in rows), round(share, 3))
     estimates = [(calls, row.estimate) for calls, row in everything if row.estimate]
     if not (after := sum(calls * each.after for calls, each in estimates)):

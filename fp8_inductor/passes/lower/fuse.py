@@ -18,6 +18,7 @@ from torch import fx
 
 from fp8_inductor.internals import inductor_config, stable_topological_sort
 from fp8_inductor.kernels import ops
+from fp8_inductor.kernels.attention.ops import ATTENTION
 from fp8_inductor.kernels.cards.targets import Target
 from fp8_inductor.kernels.cast import align, largest_scale, rowwise, side_by_side, tiled
 from fp8_inductor.kernels.codegen.program import Launcher
@@ -25,6 +26,7 @@ from fp8_inductor.kernels.launch.inductor import InductorLauncher, as_lowering, 
 from fp8_inductor.kernels.matmul import epilogue, lowering, streaming, summed, table, torch_mm
 from fp8_inductor.passes.graph.builder import fake_mode
 from fp8_inductor.passes.graph.nodes import extent, first_input, shape, value
+from fp8_inductor.passes.lower import attention
 from fp8_inductor.passes.lower.adapters import scale_in_thin_matmuls
 from fp8_inductor.passes.lower.choose import KERNEL, arguments, by_input, choose_kernels, is_from_inputs, problem_of
 from fp8_inductor.passes.lower.merging import merged_launches
@@ -126,6 +128,12 @@ class _Fusion:
                 if source.target is torch.ops.aten.var_mean.correction and not source.users:
                     self.graph.erase_node(source)
 
+    def attention(self) -> None:
+        for node in self.present(*ATTENTION):
+            kernel, inputs, results = attention.kernel_for(node)
+            self._launch(kernel, inputs, (), results)
+            self.graph.eliminate_dead_code()  # so that no region writes a value for the nodes that it took in
+
     def sums(self) -> None:
         for node in self.present(ops.add_products):
             terms = node.all_input_nodes
@@ -214,13 +222,15 @@ def _lower_matmul(node: fx.Node, target: Target, picker: table.Picker) -> None:
 def fuse(graph: fx.Graph, target_of: Callable[[torch.device], Target | None], picker: table.Picker) -> None:
     """`target_of` gives the card behind a device, or None where the ops are to stay calls of their references."""
     choose_kernels(graph, target_of, picker, joint=False)  # for a plan that was made for no card
-    for device in {value(node.all_input_nodes[0]).device for node in graph.nodes if node.target in ops.REFERENCES}:
+    ours = [node for node in graph.nodes if node.target in ops.REFERENCES or node.target in ATTENTION]
+    for device in {value(node.all_input_nodes[0]).device for node in ours}:
         if (target := target_of(device)) is None:
             continue
         if picker.own_kernels and not inductor_config.emulate_precision_casts:
             scale_in_thin_matmuls(graph, device)
         fusion = _Fusion(graph, device, target)
         if picker.own_kernels:
+            fusion.attention()
             fusion.sums()
             fusion.casts()
             fusion.largest_scales()

@@ -1,7 +1,7 @@
 """The number of tokens at which to judge a graph with dynamic sizes.
 
 Such a graph serves every later batch, and its example may be any of them. So batches are split in two at the length
-from which FP8 pays, and each side gets a graph of its own. This is the only place where the passes add a guard.
+from which FP8 pays, and each side gets a graph of its own. Only this and `attention` add guards.
 """
 
 import functools
@@ -41,7 +41,7 @@ def _ladder(tokens: Size) -> list[Measure]:
     return measures[: 1 + len(list(itertools.takewhile(lambda measure: measure(tokens) < _LONG, measures)))]
 
 
-def _has_promised_range(tokens: Size) -> bool:
+def has_promised_range(tokens: Size) -> bool:
     """With `mark_dynamic(min=, max=)` the user asks for one graph, and a guard inside that range is an error."""
     contexts: list[Any] = [fake.symbolic_context for fake in tokens.node.shape_env.tracked_fakes or ()]
     constraints = [each for context in contexts for each in getattr(context, "constraint_sizes", None) or ()]
@@ -68,7 +68,7 @@ class Lengths:
             return
         pays = next(measure(tokens) for measure in ladder if 2 * converted_at(measure) >= most)
         split, self._is_settled = max(pays, FEW_TOKENS + 1), True  # Few tokens have a kernel of their own.
-        if not _has_promised_range(tokens) and bool(tokens < split):
+        if not has_promised_range(tokens) and bool(tokens < split):
             self.note = (
                 f"A graph serves only batches of fewer than {split} tokens. Longer ones get a graph of their own."
             )
