@@ -1,17 +1,27 @@
 """Runs attention's kernels beside its reference. Without a GPU, torch stands in for the forward kernel alone."""
 
+import functools
 import re
 
+import pytest
 import sympy
 import torch
+import triton
 
 from fp8_inductor.kernels import reference as linear
-from fp8_inductor.kernels.attention import reference
+from fp8_inductor.kernels.attention import launch, producers, reference
+from fp8_inductor.kernels.attention.casts import Sizes
 from fp8_inductor.kernels.attention.ops import ATTENTION
+from fp8_inductor.kernels.codegen import functions
+from fp8_inductor.kernels.codegen.program import Layout
 from fp8_inductor.kernels.formats import E4M3
+from fp8_inductor.kernels.launch.eager import EagerLauncher
 from fp8_inductor.passes.lower.attention import kernel_for
 from tests.support.interpreter import InterpreterLauncher
 from tests.support.running import Run, graphs_run_by
+
+HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
+ON_HOPPER = [pytest.mark.gpu, pytest.mark.skipif(not HAS_HOPPER, reason="the kernel is for Hopper")]
 
 
 def unpacked(operands, sizes):
@@ -46,16 +56,77 @@ class Emulating(InterpreterLauncher):
         maxima.copy_(largest.view(-1, sizes[1]).T)
 
 
+@functools.cache
+def _jit(source, any_size):
+    return triton.jit(functions.define(source, functions.NAMESPACE), do_not_specialize=any_size)
+
+
+class OnGpu(EagerLauncher):
+    def __init__(self, symbols):
+        super().__init__(torch.device("cuda", 0), specializes=True)
+        self.symbols = symbols
+
+    def number(self, extent):
+        return extent if torch.is_tensor(extent) else int(sympy.sympify(extent).subs(self.symbols))
+
+    def empty(self, shape, dtype):
+        # Poisoned, so that an element that no kernel writes shows.
+        made = super().empty([*map(self.number, shape)], dtype)
+        made.view(torch.uint8).fill_(0xFF)
+        return made
+
+    def launch(self, source, arguments, configs):
+        sizes = {name: held for name, held in arguments.items() if isinstance(held, sympy.Expr)}
+        kernel = _jit(source, tuple(name for name, size in sizes.items() if size.as_coeff_Mul()[0] % 16))
+        held, grid = map(self.number, arguments.values()), tuple(map(self.number, configs[0].grid))
+        self.launches.append(functools.partial(kernel[grid], *held, num_warps=configs[0].warps, num_stages=1))
+
+    def launch_specialized(self, source, arguments):
+        super().launch_specialized(source, {name: self.number(held) for name, held in arguments.items()})
+
+
+def prepared(query, key, value, causal, scale, pow2=None):
+    """A launcher and the results that it fills, for contiguous operands. Sizes are symbols, so kernels are shared."""
+    width, symbols = query.size(-1), sympy.symbols("batch heads key_heads queries keys", integer=True, positive=True)
+    numbers = dict(zip(symbols, (*query.shape[:2], key.size(1), query.size(2), key.size(2)), strict=True))
+    launcher, sizes = OnGpu(numbers) if query.is_cuda else Emulating(numbers, []), Sizes(*symbols, width)
+    shapes = [
+        (sizes.batch, sizes.heads, sizes.queries, width),
+        *[(sizes.batch, sizes.key_heads, sizes.keys, width)] * 2,
+    ]
+
+    def layout(tensor):
+        _, heads, tokens, _ = shape = shapes[tensor is not query]
+        return Layout(shape, (heads * tokens * width, tokens * width, width, 1), True)
+
+    launcher.layout = layout
+    call = launch.Call(sizes, Sizes(1, 4, 1, 32768, 32768, 128), query.dtype, causal, scale, pow2)
+    sources = [producers.loaded(number, shape) for number, shape in enumerate(shapes)]
+    return launcher, launch.run(call, sources, [query, key, value], launcher)
+
+
+def by_kernels(*arguments):
+    """Either op's results."""
+    launcher, results = prepared(*arguments)
+    if arguments[0].is_cuda:
+        launcher()
+    return results
+
+
 def real_values(results):
     """Of either op's results."""
     results = [results] if torch.is_tensor(results) else results
     return results[0].float() * (results[1] if len(results) == 2 else 1)
 
 
-class _Beside(Run):
+class Beside(Run):
+    """In `graphs`, `pairs` are each attention's two results, and `loaded` lists the nodes that its kernels read."""
+
     def __init__(self, module, graphs):
         super().__init__(module, graphs.ran)
         self.graphs, self.garbage_collect_values = graphs, False
+        for name in ("sources", "pairs", "loaded"):
+            vars(graphs).setdefault(name, [])
 
     def run_node(self, node):
         expected = super().run_node(node)
@@ -71,11 +142,4 @@ class _Beside(Run):
 
 
 def kernels_beside_reference():
-    """Its `pairs` are each attention's two results, and `loaded` lists the nodes that its kernels read."""
-
-    def prepare(module, graphs):
-        for name in ("sources", "pairs", "loaded"):
-            vars(graphs).setdefault(name, [])
-        return _Beside(module, graphs).run
-
-    return graphs_run_by(prepare)
+    return graphs_run_by(lambda module, graphs: Beside(module, graphs).run)

@@ -123,7 +123,7 @@ def cast_keys(
     for head in tl.range(first, stop, num_stages=STAGES):
         low, high = halves_of(shared, batch, head.to(tl.int64), token, *inputs)
         number = batch * heads + head
-        mean = means + number * (2 * HALF) + tl.arange(0, HALF)[None, :] + tl.zeros((RUN, 1), tl.int32)
+        mean = means + number * (2 * HALF) + tl.arange(0, HALF)[None, :]
         low = tl.where(token < length, low - tl.load(mean), 0.0)
         high = tl.where(token < length, high - tl.load(mean + HALF), 0.0)
         scale = integer_scale(tl.max(tl.max(magnitudes(low, high), 1), 0))

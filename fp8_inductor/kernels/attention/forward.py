@@ -65,20 +65,35 @@ def tile_in(lap: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def laps(sizes: gl.tuple) -> gl.tensor:
-    batch, heads, _, queries, _ = sizes
-    tiles = batch * heads * gl.cdiv(queries, GROUPS * ROWS)
-    whole = tiles // gl.num_programs(0)
-    return whole + (tile_in(whole) < tiles).to(gl.int32)
+def divide_work(sizes: gl.tuple, CAUSAL: gl.constexpr) -> gl.tuple:
+    # This program's number of laps, and how many heads have full tiles. Where the last lap would leave programs idle,
+    # its heads get shorter tiles, of one group fewer.
+    heads, programs = sizes[0] * sizes[1], gl.num_programs(0)
+    down, more = gl.cdiv(sizes[3], GROUPS * ROWS), gl.cdiv(sizes[3], (GROUPS - 1) * ROWS)
+    full, tiles = heads, heads * down
+    if not CAUSAL:
+        early = tiles // programs * programs // down
+        spread = early * down + (heads - early) * more
+        fits = spread <= gl.cdiv(tiles, programs) * programs
+        full, tiles = gl.where(fits, early, full), gl.where(fits, spread, tiles)
+    return tiles // programs + (tile_in(tiles // programs) < tiles).to(gl.int32), full
 
 
 @gluon.jit
-def locate(lap: gl.tensor, sizes: gl.tuple, BAND: gl.constexpr) -> gl.tuple:
-    # A tile's head among those of the whole batch, its first query, and its head's first block.
-    batch, heads, key_heads, queries, keys = sizes
-    down = gl.cdiv(queries, GROUPS * ROWS)
-    head, from_end = swizzled(tile_in(lap), batch * heads, down, BAND)
-    return head, (down - 1 - from_end) * (GROUPS * ROWS), head // (heads // key_heads) * gl.cdiv(keys, BLOCK)
+def locate(lap: gl.tensor, full: gl.tensor, sizes: gl.tuple, CAUSAL: gl.constexpr, BAND: gl.constexpr) -> gl.tuple:
+    # A tile's head among those of the whole batch, the start and end of its queries, and its head's first block.
+    _, heads, key_heads, queries, keys = sizes
+    tile, down = tile_in(lap), gl.cdiv(queries, GROUPS * ROWS)
+    if CAUSAL:
+        head, from_end = swizzled(tile, full, down, BAND)
+        top, height = (down - 1 - from_end) * (GROUPS * ROWS), GROUPS * ROWS
+    else:
+        is_short = tile >= full * down
+        tile -= gl.where(is_short, full * down, 0)
+        height = gl.where(is_short, GROUPS - 1, GROUPS) * ROWS
+        down = gl.where(is_short, gl.cdiv(queries, (GROUPS - 1) * ROWS), down)
+        head, top = gl.where(is_short, full, 0) + tile // down, tile % down * height
+    return head, top, gl.minimum(top + height, queries), head // (heads // key_heads) * gl.cdiv(keys, BLOCK)
 
 
 @gluon.jit
@@ -94,16 +109,17 @@ def feed(
     k_ring, v_ring, filled, emptied, _ = ring
     q_ring, q_filled, q_emptied = waiting
     WIDTH: gl.constexpr = k_ring.shape[2]
+    laps, full = divide_work(sizes, CAUSAL)
     step = 0
-    for lap in range(laps(sizes)):
-        head, top, first = locate(lap, sizes, BAND)
+    for lap in range(laps):
+        head, top, end, first = locate(lap, full, sizes, CAUSAL, BAND)
         side, turn = slot_and_phase(lap, q_filled)
         mbarrier.wait(q_emptied.index(side), turn ^ 1)
         mbarrier.expect(q_filled.index(side), GROUPS * ROWS * WIDTH)
         for group in gl.static_range(GROUPS):
             row = head * sizes[3] + top + group * ROWS
             async_load(tiles[0], [row, 0], q_filled.index(side), q_ring.index(side * GROUPS + group))
-        for block in range(first, first + gl.cdiv(keys_before(top + GROUPS * ROWS, sizes[4], CAUSAL), BLOCK)):
+        for block in range(first, first + gl.cdiv(keys_before(end, sizes[4], CAUSAL), BLOCK)):
             slot, phase = slot_and_phase(step, filled)
             mbarrier.wait(emptied.index(slot), phase ^ 1)
             mbarrier.expect(filled.index(slot), 2 * BLOCK * WIDTH)
@@ -202,12 +218,13 @@ def work(
     queries, keys = sizes[3], sizes[4]
     WIDTH: gl.constexpr = q_ring.shape[2]
     OUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 32])
+    laps, full = divide_work(sizes, CAUSAL)
     step = 0
-    for lap in range(laps(sizes)):
-        head, top, first = locate(lap, sizes, BAND)
-        fed = gl.cdiv(keys_before(top + GROUPS * ROWS, keys, CAUSAL), BLOCK)
+    for lap in range(laps):
+        head, top, end, first = locate(lap, full, sizes, CAUSAL, BAND)
+        fed = gl.cdiv(keys_before(end, keys, CAUSAL), BLOCK)
         top += GROUP * ROWS
-        needed = gl.where(top < queries, gl.cdiv(keys_before(top + ROWS, keys, CAUSAL), BLOCK), 0)
+        needed = gl.where(top < end, gl.cdiv(keys_before(gl.minimum(top + ROWS, end), keys, CAUSAL), BLOCK), 0)
         unmasked = gl.minimum(keys_before(top + 1, keys, CAUSAL) // BLOCK, needed)
         row = top + gl.arange(0, ROWS, BY_ROW)
         side, turn = slot_and_phase(lap, q_filled)
@@ -222,8 +239,9 @@ def work(
             seen = keys_before(top + 1 + gl.arange(0, ROWS, BY_ROW), keys, CAUSAL) - j * BLOCK
             state = add_block(state, query, ring, scales, first + j, step + j, seen)
         mbarrier.arrive(q_emptied.index(side))
-        share = gl.convert_layout(1.0 / gl.max(state[1], 1), gl.SliceLayout(1, OUT))
-        store(results, state[0] * share[:, None] * state[3], head, top, sizes, scale_for)
+        if needed > 0:
+            share = gl.convert_layout(1.0 / gl.max(state[1], 1), gl.SliceLayout(1, OUT))
+            store(results, state[0] * share[:, None] * state[3], head, top, sizes, scale_for)
         for j in range(needed, fed):  # These are for the other groups.
             slot, phase = slot_and_phase(step + j, ring[2])
             mbarrier.wait(ring[2].index(slot), phase)
@@ -241,8 +259,9 @@ def attention_forward(
     q_tiles, q_ring = ring_of(operands[0], batch * heads * queries, ROWS, WIDTH, 2 * GROUPS)
     k_tiles, k_ring = ring_of(operands[1], blocks * BLOCK, BLOCK, WIDTH, STAGES)
     v_tiles, v_ring = ring_of(operands[2], blocks * WIDTH, WIDTH, BLOCK, STAGES)
-    ones = gl.full((8, BLOCK), 1.0, gl.float32, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0])).to(gl.float8e4nv)
-    ones = gl.allocate_shared_memory(gl.float8e4nv, [8, BLOCK], v_tiles.layout, ones)
+    # As bits: the ptxas of CUDA 12 corrupts a conversion to FP8 whose result is stored twice.
+    ones = gl.full((8, BLOCK), 0x38, gl.int8, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
+    ones = gl.allocate_shared_memory(gl.float8e4nv, [8, BLOCK], v_tiles.layout, ones.to(gl.float8e4nv, bitcast=True))
     ring = k_ring, v_ring, barriers(STAGES, 1), barriers(STAGES, GROUPS), ones
     waiting = q_ring, barriers(2, 1), barriers(2, GROUPS)
     hopper.fence_async_shared()

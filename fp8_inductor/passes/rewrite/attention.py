@@ -95,5 +95,4 @@ def note_left(decision: AttentionDecision, is_asked_for: bool) -> None:
     if is_asked_for:
         decision.found.node.meta[NOTE] = Note(decision.reason)
     elif decision.seconds and not decision.reason:
-        gain = decision.seconds[0] / decision.seconds[1]
-        decision.found.node.meta[NOTE] = Note(f"{OPTION} would run it about {gain:.1f}x as fast", {OPTION: gain})
+        decision.found.node.meta[NOTE] = Note("", {OPTION: decision.seconds[0] / decision.seconds[1]})
