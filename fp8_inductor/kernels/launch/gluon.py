@@ -39,7 +39,8 @@ def _compile(kernel: Any, types: Sequence[str], aligned: Sequence[int], constant
     signature = dict(itertools.zip_longest(kernel.arg_names, types, fillvalue="i32"))
     fixed = dict(zip([name for name, kind in signature.items() if kind == "constexpr"], constants, strict=True))
     hints = {(i,): [["tt.divisibility", 16]] for i in aligned}
-    built = triton.compile(GluonASTSource(kernel, signature, fixed, hints), GPUTarget("cuda", 90, 32), _OPTIONS)
+    options = _OPTIONS | {"maxnreg": kernel.fn.__globals__.get("REGISTERS", _OPTIONS["maxnreg"])}
+    built = triton.compile(GluonASTSource(kernel, signature, fixed, hints), GPUTarget("cuda", 90, 32), options)
     if built.metadata.shared > _SHARED_MEMORY:
         raise Unbuildable(f"it needs {built.metadata.shared} bytes of shared memory")
     return built
