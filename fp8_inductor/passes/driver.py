@@ -24,7 +24,6 @@ from fp8_inductor.passes.plan.describe import describe_left
 from fp8_inductor.passes.plan.devices import target_for
 from fp8_inductor.passes.plan.lengths import Lengths
 from fp8_inductor.passes.plan.other_work import describe_other
-from fp8_inductor.passes.plan.planner import Planner
 from fp8_inductor.passes.rewrite.conversion import Conversion
 from fp8_inductor.reporting.records import GraphRecord, MatmulRecord, cause_of
 
@@ -44,6 +43,7 @@ class Driver:
         self.record = GraphRecord(patterns={f"{key} {glob!r}": False for key, glob in options.patterns})
         self.ran = self.only_plans = False
         self._knows_inputs, self._lengths = not inputs, Lengths()
+        self._behind: dict[str, list[MatmulRecord]] = {}  # rows that wait for their forward's, by its node
 
     def begin(self, graph: fx.Graph) -> None:
         self.ran = True
@@ -75,24 +75,32 @@ class Driver:
             if is_used and node.name not in listed and (conversion.answers_for(node) or MATMUL in node.meta):
                 node.meta[MATMUL] = node.name
                 rows.append(describe_left(node, reason, target_for(value(node).device, self.options)))
-        self.record.matmuls += rows
+        self.record.matmuls += [each for row in rows for each in (row, *self._behind.pop(row.node, ()))]
 
     def _plan_and_rewrite(self, graph: fx.Graph, conversion: Conversion) -> list[MatmulRecord]:
         weights = find_weights(graph, locate_inputs(graph, self.inputs))
         linears, neighbours = conversion.match(graph, weights)
-        planner = Planner(graph, neighbours, weights, conversion.narrow(self.options), conversion)
-        decisions = planner.plan(linears, self._lengths)
+        decisions = conversion.plan(graph, linears, neighbours, weights, self.options, self._lengths)
+        if conversion.leaves_forward:
+            behind = {each.linear.node.name: conversion.describe([each]) for each in decisions}
+            if decisions:
+                self._rewrite(graph, conversion, decisions)
+            self._behind |= behind
+            return []
         rows = conversion.describe(decisions)
         self._note_patterns([name for linear in linears for name in linear.names])
         for matmul in (matmul for linear in linears for matmul in linear.matmuls):
             matmul.node.meta[MATMUL] = matmul.node.name
+        self._rewrite(graph, conversion, decisions)
+        return rows
+
+    def _rewrite(self, graph: fx.Graph, conversion: Conversion, decisions: Sequence[Decision]) -> None:
         with contextlib.ExitStack() as stack:
             for observer in self.observers:
                 stack.enter_context(observer.converting(conversion.name, graph, decisions))
             with transaction(graph):
                 conversion.rewrite(graph, decisions)
                 check_formats(graph)
-        return rows
 
     def target_of(self, device: torch.device) -> Target | None:
         """Kernels are for the real card, whatever `fp8.target` says, unless they are never to run."""

@@ -10,13 +10,15 @@ from fp8_inductor.options import Options
 from fp8_inductor.passes.driver import Driver, Observer
 from fp8_inductor.passes.graph.inputs import Input
 from fp8_inductor.passes.hooks import install
+from fp8_inductor.passes.lower.chunks import chunk_heads
 from fp8_inductor.passes.lower.portable import spell_out
 from fp8_inductor.passes.rewrite.batched import BatchedMatmuls
 from fp8_inductor.passes.rewrite.grouped import GroupedMatmuls
+from fp8_inductor.passes.rewrite.head import Heads
 from fp8_inductor.passes.rewrite.linear import Linears
 
 # In the order in which they run. A `late` one waits for Inductor's own joint passes.
-CONVERSIONS = (Linears(), GroupedMatmuls(), BatchedMatmuls())
+CONVERSIONS = (Heads(), Linears(), GroupedMatmuls(), BatchedMatmuls())
 
 
 class Pipeline:
@@ -36,6 +38,7 @@ class Pipeline:
 
     def after_joint_passes(self, graph: fx.Graph) -> None:
         self.driver.convert(graph, [each for each in CONVERSIONS if each.late])
+        chunk_heads(graph, self.driver.target_of)
         self.driver.choose_kernels(graph)
         self.driver.list_other_work(graph)
 

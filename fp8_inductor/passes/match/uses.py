@@ -6,6 +6,7 @@ import operator
 from torch import fx
 
 from fp8_inductor.kernels import ops
+from fp8_inductor.kernels.loss.ops import softmax_rows
 from fp8_inductor.names import MOST_EXPERTS
 from fp8_inductor.passes.graph.nodes import (
     aten,
@@ -71,6 +72,8 @@ def _through(node: fx.Node, user: fx.Node, uses: Use) -> Use:
     packet = _packet(user)
     if user.target in _MATMULS:
         return Use.MATMUL | Use.MULTIPLIED
+    if user.target is softmax_rows:
+        return Use.LOG_SOFTMAX if node is user.args[0] else Use(0)
     if user.op == "output":
         return Use.RETURNED | Use.ROWS_RETURNED if is_tensor(node) and _count(node) > 1 else Use(0)
     # A plain maximum or minimum, as against one that also gives its place, chooses nothing.

@@ -28,6 +28,7 @@ from fp8_inductor.passes.match.producers import producer
 from fp8_inductor.passes.match.uses import Use, find_updates, find_uses
 
 HEAD = "output head over a vocabulary"
+WHY_NOT_BACKWARD = "fp8_why_not_backward"  # in a head's meta: what kept its loss and backward as they were
 _GRAD_CALL = "_autograd_grad"  # as torch.func.grad is traced
 _LAYER_CALLS = ("linear", "Linear", _GRAD_CALL)
 _SUMS = (aten.add.Tensor, aten.baddbmm.default)
@@ -152,20 +153,24 @@ class Exclusions:
         is_trained = self._differentiates if source in self._updated else is_trainable
         return linear.node in self._in_update and _has_weight(linear) and not (is_layer or is_trained)
 
+    def is_kept_wide(self, linear: Linear) -> bool:
+        return self._half_model and value(linear.node).dtype == torch.float32
+
     def reason(self, linear: Linear) -> str:
         if linear.input.node in self._weights and linear.weight.node in self._weights:
             return "both operands are parameters"
         if not _has_weight(linear) and producer(linear.input.node) != "softmax":
             return "neither operand is a weight"
         if self._is_head(linear):
-            return HEAD
+            why_not = linear.node.meta.get(WHY_NOT_BACKWARD) if len(linear.matmuls) > 1 else ""
+            return f"{HEAD}, and {why_not}" if why_not else HEAD
         if self._is_router(linear):
             return "expert router: its output reaches a top-k"
         if is_adapter_name(linear.module) or linear.node in self._adapters:
             return "low-rank adapter"
         if _is_added_to_stored(linear.weight.node):
             return "an adapter is added to its stored weight, and a cast would round that away"
-        if self._half_model and value(linear.node).dtype == torch.float32:
+        if self.is_kept_wide(linear):
             return "fp32 layer inside a half-precision model"
         if self._is_search(linear):
             return "its output only decides a choice, such as an argmin"

@@ -128,7 +128,7 @@ class Planner:
         ruled_out = unfit or obstacle(linear)
         excluded = "" if ruled_out or _selected(options.include, linear) else self._exclusions.reason(linear)
         reason = unfit or (f"matches {skipped!r} in fp8.skip" if skipped else "") or ruled_out or excluded
-        remedy = f"fp8.include=[{linear.module!r}]" if reason == HEAD else ""
+        remedy = f"fp8.include=[{linear.module!r}]" if reason.startswith(HEAD) else ""
         remedy = "an empty fp8.skip" if skipped and not (ruled_out or excluded) else remedy
         for matmul in linear.matmuls:
             left_out = "" if matmul.role in options.roles else f"fp8.roles leaves out {matmul.role}"

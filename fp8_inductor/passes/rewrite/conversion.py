@@ -12,6 +12,8 @@ from fp8_inductor.passes.match.linears import Linear, Matmul
 from fp8_inductor.passes.plan.cost import Work
 from fp8_inductor.passes.plan.decision import Decision
 from fp8_inductor.passes.plan.describe import describe
+from fp8_inductor.passes.plan.lengths import Lengths
+from fp8_inductor.passes.plan.planner import Planner
 from fp8_inductor.passes.rewrite.stored import StoredRewriter, describe_stored
 from fp8_inductor.reporting.records import MatmulRecord
 
@@ -21,6 +23,7 @@ class Conversion(abc.ABC):
     subject: str  # what it converts, in a warning
     targets: Collection[object]  # the ops that it looks for
     late = False  # it runs after Inductor's joint passes
+    leaves_forward = False  # to a later conversion, which also lists any other matmul that this one leaves
     unmatched = "no forward matmul matches this backward one"  # the reason for a node that `match` does not cover
 
     @abc.abstractmethod
@@ -34,6 +37,12 @@ class Conversion(abc.ABC):
     def narrow(self, options: Options) -> Options:
         """The options, as far as this conversion can follow them."""
         return options
+
+    def plan(
+        self, graph: fx.Graph, linears: list[Linear], neighbours: list[Linear], weights: dict[fx.Node, Input],
+        options: Options, lengths: Lengths,
+    ) -> Sequence[Decision]:  # fmt: skip
+        return Planner(graph, neighbours, weights, self.narrow(options), self).plan(linears, lengths)
 
     def refuse(self, linear: Linear, matmul: Matmul, target: Target | None, options: Options) -> str:
         """Why one matmul cannot be converted, or an empty string."""
