@@ -1,12 +1,19 @@
 """Output heads with their losses, as people spell them, and the checks that all of them must pass."""
 
+import contextlib
 import copy
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
+import triton.language as tl
 from torch import nn
+from triton.runtime.interpreter import InterpretedFunction
 
+from fp8_inductor.kernels import reference
+from fp8_inductor.kernels.loss import chunked
 from fp8_inductor.kernels.loss import ops as loss_ops
+from tests.support import interpreter
 from tests.support.cases import GRADIENT_LIMIT, matmuls, row_errors
 from tests.support.yardstick import error
 
@@ -111,3 +118,21 @@ def route():
 
 def in_chunks(graphs):
     return graphs.count(loss_ops.linear_softmax_rows) > 0 and graphs.count(loss_ops.softmax_rows) == 0
+
+
+@contextlib.contextmanager
+def kernels_in_interpreter():
+    """`chunked` then runs on the CPU, with the reference in place of the library's FP8 matmul."""
+    interpreter.InterpreterLauncher({}, [])  # which asks what cannot be asked once the interpreter has run
+
+    def launch(kernel, grid, *args, num_warps, **constants):
+        with (
+            mock.patch.dict(kernel.fn.__globals__, core=tl.core),  # The interpreter patches the modules that it sees.
+            interpreter._fast_interpreter(),
+            interpreter._faithful_interpreter(),
+            interpreter._stores_only_into(filter(torch.is_tensor, args)),
+        ):
+            InterpretedFunction(kernel.fn)[grid](*args, **constants)
+
+    with mock.patch.object(chunked, "launch", launch), mock.patch.object(chunked.torch_mm, "scaled_mm", reference.scaled_mm):
+        yield

@@ -56,31 +56,31 @@ class _Rows:
     """The results of `softmax_rows`, filled a chunk at a time."""
 
     def __init__(self, target: Tensor, softmax: Softmax) -> None:
-        self.target, self.softmax, self.tokens = target.contiguous(), softmax, len(target)
-        self.statistics = target.new_empty((len(Statistics._fields), self.tokens), dtype=torch.float32)
-        self.powers = target.new_empty((self.tokens, padded(softmax.vocabulary) * softmax.keep), dtype=E5M2)
+        self.target, self.softmax = _aligned(target), softmax
+        statistics = [target.new_empty(len(target), dtype=torch.float32) for _ in Statistics._fields]
+        self.results = *statistics, target.new_empty((len(target), padded(softmax.vocabulary) * softmax.keep), dtype=E5M2)
         is_word = (target >= 0) & (target < softmax.vocabulary)
         torch._assert_async(is_word.all(), "a target of the cross-entropy is outside the vocabulary")
 
     def fill(self, part: slice, logits: Tensor) -> None:
         width, gain, inner, measured, _ = self.softmax
-        results = self.statistics[0, part], self.powers[part]
-        sizes = self.tokens, self.powers.size(1), logits.stride(0), width
+        results = [each[part] for each in self.results]
+        sizes = results[-1].size(1), logits.stride(0), width
         args = *results, logits, self.target[part], *sizes, gain, inner, measured
         launch(rows.fp8_softmax_rows, (len(logits),), *args, **_row_config(width))
 
 
-def softmax_rows(logits: Tensor, target: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
+def softmax_rows(logits: Tensor, target: Tensor, *settings: Any) -> tuple[Tensor, ...]:
     found = _Rows(target, Softmax(*settings))
     if len(target):
         found.fill(slice(None), _by_rows(logits))
-    return found.statistics, found.powers
+    return found.results
 
 
 def linear_softmax_rows(
     x: Tensor, x_scale: Tensor | None, w: Tensor, w_scale: Tensor | None, bias: Tensor | None, dtype: torch.dtype,
     fast: bool, x_block: Block, w_block: Block, target: Tensor, *settings: Any,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+) -> tuple[Tensor, ...]:  # fmt: skip
     found, width = _Rows(target, Softmax(*settings)), len(w)
     parts = chunks(len(x), width * dtype.itemsize, LOGITS_BYTES)
     if x_scale is not None and w_scale is not None:
@@ -89,7 +89,7 @@ def linear_softmax_rows(
         for part in parts:
             scale = x_scale[part] if x_block == "row" else x_scale
             found.fill(part, _by_rows(torch_mm.scaled_mm(x[part], scale, w, w_scale, bias, dtype, fast, x_block, w_block)))
-        return found.statistics, found.powers
+        return found.results
     buffer = x.new_empty(parts[0].stop if parts else 0, padded(width))
     # At an odd width cuBLAS takes a far slower kernel, so the last few words get a matmul of their own.
     bulk = width // ALIGNMENT * ALIGNMENT
@@ -101,7 +101,7 @@ def linear_softmax_rows(
             else:
                 torch.addmm(bias[words], x[part], w[words].T, out=logits[:, words])
         found.fill(part, logits)
-    return found.statistics, found.powers
+    return found.results
 
 
 def cast_gradient(

@@ -20,10 +20,10 @@ def _define(function: Callable[..., Any], signature: str, fake: Callable[..., An
     return op
 
 
-def _fake_rows(matrix: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def _fake_rows(matrix: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     softmax, tokens = reference.Softmax(*rest[-len(reference.Softmax._fields) :]), matrix.size(0)
-    statistics = matrix.new_empty((len(reference.Statistics._fields), tokens), dtype=torch.float32)
-    return statistics, matrix.new_empty((tokens, padded(softmax.vocabulary) * softmax.keep), dtype=E5M2)
+    statistics = [matrix.new_empty(tokens, dtype=torch.float32) for _ in reference.Statistics._fields]
+    return *statistics, matrix.new_empty((tokens, padded(softmax.vocabulary) * softmax.keep), dtype=E5M2)
 
 
 def _fake_cast(grad: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
@@ -40,7 +40,8 @@ def _matmul_flops(x: torch.Size, _: Any, w: torch.Size, *__: Any, **___: Any) ->
     return 2 * math.prod(x) * w[0]
 
 
-_ROWS = "Tensor target, int vocabulary, float gain, float inner, bool measured, bool keep) -> (Tensor, Tensor)"
+_ROWS = "Tensor target, int vocabulary, float gain, float inner, bool measured, bool keep)"
+_ROWS += " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
 _LINEAR = "Tensor x, Tensor? x_scale, Tensor w, Tensor? w_scale, Tensor? bias, ScalarType dtype, bool fast"
 
 softmax_rows = _define(reference.softmax_rows, f"(Tensor logits, {_ROWS}", _fake_rows)

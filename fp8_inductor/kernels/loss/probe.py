@@ -34,7 +34,7 @@ def attempt(where: torch.device) -> None:
     generator = torch.Generator(where).manual_seed(0)
     logits, x = (torch.randn(_TOKENS, n, device=where, generator=generator).bfloat16() for n in (_WORDS, _WIDTH))
     target = torch.randint(_WORDS, (_TOKENS,), device=where, generator=generator)
-    statistics, powers = _both("softmax_rows", logits, target, _WORDS, 1.0, 0.0, False, True)
+    *statistics, powers = _both("softmax_rows", logits, target, _WORDS, 1.0, 0.0, False, True)
     scale = reference.Statistics(*statistics).scale
     grad, _ = _both("cast_gradient", logits, 1.0, target, powers, scale)
     data, xt_scale = quantize_rows(x.T)

@@ -18,7 +18,7 @@ FULL_SCALE = 2.0**15
 
 
 class Statistics(NamedTuple):
-    """One fp32 value for each token. An op returns them stacked."""
+    """One fp32 value for each token. An op returns them in this order, and then the powers."""
 
     top: Any  # max z
     total: Any  # the sum of exp(z - top)
@@ -41,7 +41,7 @@ def _scale_for(bound: Tensor) -> Tensor:
     return (bound / FULL_SCALE).clamp_min(reference.SMALLEST_SCALE)
 
 
-def softmax_rows(logits: Tensor, target: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
+def softmax_rows(logits: Tensor, target: Tensor, *settings: Any) -> tuple[Tensor, ...]:
     """The rows' statistics, and their powers in e5m2, padded."""
     softmax, index = Softmax(*settings), target[:, None]
     y = logits[:, : softmax.vocabulary].float()
@@ -53,13 +53,13 @@ def softmax_rows(logits: Tensor, target: Tensor, *settings: Any) -> tuple[Tensor
     scale = _scale_for(powers.amax(-1, keepdim=True) if softmax.measured else torch.ones_like(top))
     found = Statistics(top, exponentials.sum(-1), z.gather(1, index), (z - top).sum(-1), scale)
     data = reference.cast(powers if softmax.keep else powers[:, :0], scale, E5M2)
-    return torch.stack([each.flatten() for each in found]), reference.pad(data, False) if softmax.keep else data
+    return *(each.flatten() for each in found), reference.pad(data, False) if softmax.keep else data
 
 
 def linear_softmax_rows(
     x: Tensor, x_scale: Tensor | None, w: Tensor, w_scale: Tensor | None, bias: Tensor | None, dtype: torch.dtype,
     fast: bool, x_block: Block, w_block: Block, target: Tensor, *settings: Any,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
+) -> tuple[Tensor, ...]:  # fmt: skip
     """`softmax_rows` of x @ w.T + bias. With scales the operands are in FP8, and the arguments are `scaled_mm`'s."""
     if x_scale is None or w_scale is None:
         with torch.autocast(x.device.type, enabled=False):

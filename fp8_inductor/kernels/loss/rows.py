@@ -48,9 +48,9 @@ def powers_of(
 
 @triton.jit
 def fp8_softmax_rows(
-    statistics: tl.tensor, powers: tl.tensor, logits: tl.tensor, targets: tl.tensor, tokens: tl.tensor, kept: tl.tensor,
-    STRIDE: tl.constexpr, WIDTH: tl.constexpr, GAIN: tl.constexpr, INNER: tl.constexpr, MEASURED: tl.constexpr,
-    BLOCK: tl.constexpr,
+    maxima: tl.tensor, totals: tl.tensor, picks: tl.tensor, sums: tl.tensor, scales: tl.tensor, powers: tl.tensor,
+    logits: tl.tensor, targets: tl.tensor, kept: tl.tensor, STRIDE: tl.constexpr, WIDTH: tl.constexpr,
+    GAIN: tl.constexpr, INNER: tl.constexpr, MEASURED: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     # `kept` is the powers' width, or 0. It is no constant, so that one binary sums in one order, with gradients or not.
     WHOLE: tl.constexpr = (WIDTH - 1) // BLOCK
@@ -79,11 +79,11 @@ def fp8_softmax_rows(
         summed, total = summed + below, total + exponentials
         tl.store(out + column, (part * inverse).to(tl.float8e5), column < kept)
     picked = tl.load(row + target, (wanted >= 0) & (wanted < WIDTH), other=float("nan")).to(tl.float32)
-    tl.store(statistics + token, peak * GAIN)
-    tl.store(statistics + token + tokens, tl.sum(total, 0))
-    tl.store(statistics + token + 2 * tokens, bend(picked, INNER) * GAIN)
-    tl.store(statistics + token + 3 * tokens, tl.sum(summed, 0) * GAIN)
-    tl.store(statistics + token + 4 * tokens, scale)
+    tl.store(maxima + token, peak * GAIN)
+    tl.store(totals + token, tl.sum(total, 0))
+    tl.store(picks + token, bend(picked, INNER) * GAIN)
+    tl.store(sums + token, tl.sum(summed, 0) * GAIN)
+    tl.store(scales + token, scale)
 
 
 @triton.jit

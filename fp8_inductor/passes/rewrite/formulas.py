@@ -1,7 +1,7 @@
 """Puts the formulas of `match/tokens.py` into the graph, as flat fp32 vectors."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -43,7 +43,7 @@ class FormulaWriter:
     def __init__(self, logits: fx.Node, wides: Collection[fx.Node]) -> None:
         self._sources, self._device = _size_sources(logits.graph, logits, wides), value(logits).device
         self._written: dict[tuple[Formula, bool], fx.Node] = {}
-        self.statistics: fx.Node  # stacked
+        self.statistics: Statistics
 
     def sizes(self, build: Builder, sizes: Sequence[Size]) -> list[int | fx.Node]:
         def find(size: Size) -> int | fx.Node:
@@ -93,7 +93,7 @@ class FormulaWriter:
             node = as_fp32(build, node)
             return flat(build, build(aten.expand.default, node, self.sizes(build, sizes))) if shape(node) else node
         if op == "statistic":
-            node = build(aten.select.int, self.statistics, 0, Statistics._fields.index(args[0]))
+            node = cast(fx.Node, getattr(self.statistics, args[0]))
             for cut in args[1]:
                 node = self.cut(build, node, cut)
             return node

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.loss import ops as loss_ops
+from fp8_inductor.kernels.loss.reference import Statistics
 from fp8_inductor.kernels.reference import EXPONENT_MASK, SMALLEST_SCALE
 from fp8_inductor.options import Options
 from fp8_inductor.passes.graph.builder import MATMUL, SERVES, Builder, as_fp32
@@ -56,8 +57,8 @@ def _node_of(build: Builder, matrix: Matrix) -> fx.Node:
     return swap(build, matrix.node) if matrix.transposed else matrix.node
 
 
-def _pair(build: Builder, node: fx.Node) -> tuple[fx.Node, fx.Node]:
-    return build(operator.getitem, node, 0), build(operator.getitem, node, 1)
+def _parts(build: Builder, node: fx.Node) -> list[fx.Node]:
+    return [build(operator.getitem, node, i) for i in range(len(value(node)))]
 
 
 class _HeadRewriter:
@@ -69,7 +70,8 @@ class _HeadRewriter:
         self.target = self._target(build)
         settings = self.words, *loss.transform, decision.measured, decision.gradient is not None
         found = build(loss_ops.softmax_rows, flat(build, loss.logits, self.words), self.target, *settings)
-        self.writer.statistics, self.powers = _pair(build, found)
+        *statistics, self.powers = _parts(build, found)
+        self.writer.statistics = Statistics(*statistics)
         self._replace(loss.results, "loss from the softmax")
 
     def _target(self, build: Builder) -> fx.Node:
@@ -123,7 +125,8 @@ class _HeadRewriter:
         own = as_fp32(build, build(aten.gather.default, whole, 1, _column(build, self.target)))
         own = build(aten.mul.Tensor, build(aten.squeeze.dim, own, 1), gain)
         own = build(aten.add.Tensor, own, rest.own) if rest else own
-        return _Gradient(*_pair(build, found), own, rest.even if rest else None)
+        data, factor = _parts(build, found)
+        return _Gradient(data, factor, own, rest.even if rest else None)
 
     def _column_sums(self, build: Builder, grad: _Gradient) -> fx.Node:
         real = build(aten.mul.Tensor, as_fp32(build, grad.data), _column(build, grad.factor))
