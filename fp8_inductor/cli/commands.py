@@ -27,7 +27,7 @@ MODEL is one of:
 _COUNT = click.IntRange(min=1)
 _FILE = click.Path(dir_okay=False, path_type=Path)
 _TEXT = click.Path(exists=True, dir_okay=False, path_type=Path)
-_PASS = click.Choice(["linears", "grouped", "batched", "fuse"])
+_PASS = click.Choice(["head", "linears", "grouped", "batched", "fuse"])
 _GIGABYTES = click.FloatRange(min=0, max=1e6, min_open=True)
 _traceback = click.option("--traceback", "verbose", is_flag=True, help="Show tracebacks, and torch's warnings.")
 _SHARED = (

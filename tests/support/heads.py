@@ -126,8 +126,8 @@ def kernels_in_interpreter():
     interpreter.InterpreterLauncher({}, [])  # which asks what cannot be asked once the interpreter has run
 
     def launch(kernel, grid, *args, num_warps, **constants):
+        kernel.fn.__globals__["core"] = tl.core  # The interpreter patches the modules that it sees.
         with (
-            mock.patch.dict(kernel.fn.__globals__, core=tl.core),  # The interpreter patches the modules that it sees.
             interpreter._fast_interpreter(),
             interpreter._faithful_interpreter(),
             interpreter._stores_only_into(filter(torch.is_tensor, args)),

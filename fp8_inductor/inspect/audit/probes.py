@@ -18,12 +18,13 @@ from torch import fx
 
 from fp8_inductor.internals import stable_topological_sort
 from fp8_inductor.kernels import ops
+from fp8_inductor.kernels.loss.ops import head_weight_gradient
 from fp8_inductor.passes.graph.builder import RULE, Builder
 from fp8_inductor.passes.graph.nodes import first_input
 from fp8_inductor.passes.match.linears import GROUPED
 from fp8_inductor.passes.plan.decision import Decision
 
-FP8_MATMULS = (ops.scaled_mm, ops.grouped_scaled_mm)
+FP8_MATMULS = (ops.scaled_mm, head_weight_gradient, ops.grouped_scaled_mm)
 CASTS = "fp8_cast_sites"  # in a cast's meta
 _OPERANDS = {"input": "input", "weight": "weight", "gradient": "grad_output"}  # by a word in the cast's rule
 

@@ -15,7 +15,7 @@ from fp8_inductor.reporting.records import GraphRecord, MatmulRecord
 
 PASSES = (*(conversion.name for conversion in CONVERSIONS), "fuse")
 _LATE_OPS = {"grouped": ("grouped_mm",), "batched": ("bmm", "baddbmm")}  # listed even where they are left alone
-_FP8_MATMULS = ("scaled_mm", "grouped_scaled_mm", "fp8_mm")
+_FP8_MATMULS = ("scaled_mm", "grouped_scaled_mm", "head_weight_gradient", "fp8_mm")
 _PHASES = ("forward", "backward")
 
 
