@@ -29,8 +29,9 @@ _NAMES = {
     "torch._inductor.pattern_matcher": "stable_topological_sort",
     "torch._inductor.runtime.cache_dir_utils": "cache_dir",
     "torch._subclasses.fake_tensor": "FakeTensorMode DataDependentOutputException DynamicOutputShapeException "
-    "UnsupportedOperatorException",
+    "UnsupportedOperatorException FakeTensor",
     "torch.fx.experimental.symbolic_shapes": "statically_known_true",
+    "torch.utils._python_dispatch": "TorchDispatchMode",
     "torch.utils._pytree": "tree_leaves",
     "torch.utils._sympy.functions": "FloorDiv",
 }
@@ -53,6 +54,7 @@ _SUBSTITUTES: dict[str, Any] = {
     "reset_cudagraph_trees": lambda: None,
     "cache_dir": tempfile.gettempdir,
     "CustomGraphPass": type("CustomGraphPass", (), {}),
+    "TorchDispatchMode": type("TorchDispatchMode", (), {}),
     "RestartAnalysis": _NeverRaised,
     "SkipFrame": _NeverRaised,
 }

@@ -41,9 +41,9 @@ def _ladder(tokens: Size) -> list[Measure]:
     return measures[: 1 + len(list(itertools.takewhile(lambda measure: measure(tokens) < _LONG, measures)))]
 
 
-def _has_promised_range(tokens: Size) -> bool:
+def has_promised_range(shape_env: Any) -> bool:
     """With `mark_dynamic(min=, max=)` the user asks for one graph, and a guard inside that range is an error."""
-    contexts: list[Any] = [fake.symbolic_context for fake in tokens.node.shape_env.tracked_fakes or ()]
+    contexts: list[Any] = [fake.symbolic_context for fake in shape_env.tracked_fakes or ()]
     constraints = [each for context in contexts for each in getattr(context, "constraint_sizes", None) or ()]
     return any(hasattr(constraint, "vr") for constraint in constraints)
 
@@ -68,7 +68,7 @@ class Lengths:
             return
         pays = next(measure(tokens) for measure in ladder if 2 * converted_at(measure) >= most)
         split, self._is_settled = max(pays, FEW_TOKENS + 1), True  # Few tokens have a kernel of their own.
-        if not _has_promised_range(tokens) and bool(tokens < split):
+        if not has_promised_range(tokens.node.shape_env) and bool(tokens < split):
             self.note = (
                 f"A graph serves only batches of fewer than {split} tokens. Longer ones get a graph of their own."
             )
