@@ -103,6 +103,8 @@ CONTENDERS = {
     "bf16_again": Contender("inductor"),
     "torchao_tensorwise": Contender("inductor", convert=partial(apply_torchao, "tensorwise"), torchao=True),
     "torchao_rowwise": Contender("inductor", convert=partial(apply_torchao, "rowwise"), torchao=True),
+    # The backend with no FP8 at all. Beside `bf16`, it shows how much of a gain comes from dropping masks.
+    "bf16_no_masks": Contender("fp8", {"fp8.skip": ["*"]}),
     **variants("", {}),
     "fp8_blocks": Contender("fp8", convert=store_in_blocks, inference_only=True),
     **variants("rowwise", {"fp8.scaling": "rowwise"}),
