@@ -13,11 +13,10 @@ from fp8_inductor.inspect import debugging
 from fp8_inductor.inspect.diff.watch import History, Watcher
 from fp8_inductor.internals import cached_backends, reset_cudagraph_trees, substituted
 from fp8_inductor.options import Options, parse
-from fp8_inductor.passes.graph.adapters import split_adapters
-from fp8_inductor.passes.graph.fused_layers import open_fused_layers
 from fp8_inductor.passes.graph.inputs import describe_inputs
 from fp8_inductor.passes.pipeline import Pipeline
 from fp8_inductor.passes.plan.devices import check_devices, is_on_a_gpu
+from fp8_inductor.passes.prepare import prepare
 from fp8_inductor.reporting import report as reporting
 from fp8_inductor.reporting.records import GraphRecord
 
@@ -46,8 +45,7 @@ class Backend:
         cached_backends.setdefault(id(self), self)
         self._used_cudagraphs |= bool(inductor.get("triton.cudagraphs"))
         debug = debugging.DebugOutput(ours)
-        open_fused_layers(module)
-        split_adapters(module)
+        prepared = prepare(module, ours)
         inputs = describe_inputs(module)
         key = cache.key(module, inputs, ours, inductor)
         watchers: list[Watcher] = []
@@ -55,6 +53,7 @@ class Backend:
         def start(chosen: Options) -> Pipeline:
             watchers[:] = [Watcher(inputs)] * debug.is_open
             pipeline = Pipeline(chosen, inputs, tuple(watchers))
+            pipeline.record.add(prepared)
             check_devices(module, pipeline.record)
             self._announce(pipeline.record, ours)
             return pipeline

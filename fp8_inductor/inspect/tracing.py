@@ -23,13 +23,12 @@ from fp8_inductor.internals import (
     functorch_config,
 )
 from fp8_inductor.options import Options, parse
-from fp8_inductor.passes.graph.adapters import split_adapters
-from fp8_inductor.passes.graph.fused_layers import open_fused_layers
 from fp8_inductor.passes.graph.inputs import describe_inputs, is_subgraph
 from fp8_inductor.passes.graph.source import is_users
 from fp8_inductor.passes.hooks import Hook, autograd_settings
 from fp8_inductor.passes.pipeline import Pipeline
 from fp8_inductor.passes.plan.devices import check_devices
+from fp8_inductor.passes.prepare import prepare
 from fp8_inductor.reporting.folding import folded
 from fp8_inductor.reporting.records import GraphRecord
 from fp8_inductor.reporting.report import counted
@@ -53,14 +52,16 @@ class Trace:
     histories: list[History] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     complete: bool = True
+    stands_for_a_gpu: bool = False
 
     def compile(self, pipeline: Pipeline, module: fx.GraphModule, inputs: Sequence[Any], inner_compile: Any) -> Any:
         """Runs the backend's hooks, and then `inner_compile` in place of Inductor's code generation, if anything."""
         hooks, pipeline.driver.only_plans = pipeline.hooks("", self.inductor), True
         if inner_compile is None:
             hooks["joint_custom_post_pass"] = Hook(_stop, "", hooks["joint_custom_post_pass"])
-        open_fused_layers(module)
-        split_adapters(module)
+        pipeline.record.add(prepare(module, self.options))
+        if self.stands_for_a_gpu:
+            attention.fuse_as_on_a_gpu(module)
         check_devices(module, pipeline.record)
         pipeline.record.notices.clear()  # They are about running the compiled graph.
         compiled: Any = None
@@ -102,15 +103,13 @@ def _fake(mode: FakeTensorMode, device: torch.device | str, tensor: Tensor) -> T
 
 
 def _run(call: Call, trace: Trace, train: bool, depth: str, mode: FakeTensorMode | None) -> None:
-    stands_for_a_gpu, reached = mode and trace.options.target != "auto", set[int]()
+    trace.stands_for_a_gpu, reached = mode is not None and trace.options.target != "auto", set[int]()
 
     def backend(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         inputs = describe_inputs(module)
         watcher = Watcher(inputs)
         pipeline = Pipeline(trace.options, inputs, [] if depth == "plan" else [watcher])
         fuser = functools.partial(kernel_text.fuse_and_watch, watcher, trace.options) if depth == "kernels" else None
-        if stands_for_a_gpu:
-            attention.fuse_as_on_a_gpu(module)
         trace.compile(pipeline, module, example_inputs, fuser)
         trace.histories.append(History(pipeline.record, watcher.stages))
 
@@ -121,7 +120,7 @@ def _run(call: Call, trace: Trace, train: bool, depth: str, mode: FakeTensorMode
 
         return counted(unconverted, pipeline.record)
 
-    with unnoticed(), attention.flex_on_any_device() if stands_for_a_gpu else contextlib.nullcontext():
+    with unnoticed(), attention.flex_on_any_device() if trace.stands_for_a_gpu else contextlib.nullcontext():
         call.run(backend, train)
     trace.notes += _unreached(call.owner, reached) if call.owner is not None and trace.records else []
 

@@ -74,15 +74,35 @@ class OpRecord:
 
 
 @dataclass
+class MaskRecord:
+    """The dense mask of one attention."""
+
+    module: str
+    form: str = ""  # "causal" or "all true" if it was dropped
+    reason: str = ""  # why it stays
+    from_input: bool = False
+    grouped: bool = False  # whether the keys and values are no longer repeated
+    guard: str = ""  # on dynamic sizes, which the proof needs
+    queries: int | None = None  # at the example's sizes
+    seconds: dict[str, float] = field(default_factory=dict)  # of attention, estimated: "dense", and in each form
+
+
+@dataclass
 class GraphRecord:
     matmuls: list[MatmulRecord] = field(default_factory=list)
     other: list[OpRecord] = field(default_factory=list)
+    masks: list[MaskRecord] = field(default_factory=list)
     patterns: dict[str, bool] = field(default_factory=dict)  # each glob, and whether it matched
     notices: list[str] = field(default_factory=list)  # said once per process
     faults: list[str] = field(default_factory=list)  # fallbacks, which fp8.strict turns into errors
     scope: str = ""  # a note on which batches it serves
     replayed: bool = False  # by CUDA graphs
     calls: int = 0
+
+    def add(self, prepared: GraphRecord) -> None:
+        """Takes in what the rewrites of Dynamo's graph recorded."""
+        self.masks += prepared.masks
+        self.faults += prepared.faults
 
     def check(self, strict: bool) -> None:
         if self.faults and strict:
@@ -95,6 +115,7 @@ class GraphRecord:
 
 
 _NESTED = {"matmuls": MatmulRecord, "other": OpRecord, "operands": OperandRecord, "estimate": Estimate}
+_NESTED |= {"masks": MaskRecord}
 
 
 def _rebuilt(kind: type[_Record], data: dict[str, Any]) -> _Record:

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from fp8_inductor.internals import counters
+from fp8_inductor.reporting import masks
 from fp8_inductor.reporting.records import GraphRecord
 from fp8_inductor.reporting.summary import summarize
 from fp8_inductor.reporting.tables import Row, fitted, fold, wrapped
@@ -39,6 +40,7 @@ class Report:
 
     def _notes(self) -> list[str]:
         notes = [note for graph in self._graphs for note in (*graph.notices, *graph.faults, graph.scope) if note]
+        notes += masks.notes(self._graphs)
         notes += [f"{pattern} matched no linear." for pattern in self._unmatched()]
         return list(dict.fromkeys([*notes, *self._extra_notes]))
 
@@ -53,6 +55,7 @@ class Report:
             "graphs": len(self._graphs),
             "matmuls": [{**asdict(row), "graph": i} for i, graph in numbered for row in graph.matmuls],
             "other": [{**asdict(row), "graph": i} for i, graph in numbered for row in graph.other],
+            "masks": [{**asdict(row), "graph": i} for i, graph in numbered for row in graph.masks],
             "summary": asdict(summarize(self._graphs)),
             "unmatched_patterns": self._unmatched(),
             "notes": self._notes(),

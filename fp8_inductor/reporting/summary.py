@@ -20,18 +20,26 @@ class Summary:
     estimated_gain: float | None = None  # in kernel time
     gain_with: dict[str, float] = field(default_factory=dict)  # by what the user could change
     host_bound: bool = False
+    gain_from_masks: float | None = None  # the factor in `estimated_gain` that dropping masks would give without FP8
 
     def lines(self, uncompiled: bool) -> list[str]:
         counted = f"{self.converted} of {self.matmuls} matmuls run in FP8: {self.share:.0%} of the compiled arithmetic"
         lines = [counted + (". Some code ran uncompiled, without FP8, and is not counted." if uncompiled else ".")]
         if self.estimated_gain is not None:
-            lines.append(f"Estimated gain in its kernel time: {self.estimated_gain:.2f}x.")
+            masks = f" Dropping masks alone would give {self.gain_from_masks:.2f}x." if self.gain_from_masks else ""
+            lines.append(f"Estimated gain in its kernel time: {self.estimated_gain:.2f}x.{masks}")
         if self.gain_with:
             changes = "; ".join(f"{gain:.2f}x with {change}" for change, gain in self.gain_with.items())
             lines.append(f"It would be {changes}.")
         if self.host_bound:
             lines.append(f"These kernels are short, and may wait for the host to launch them. Try {CUDA_GRAPHS}.")
         return lines
+
+
+def _cost_of_masks(graphs: Sequence[GraphRecord], dropped: bool) -> float:
+    """The seconds that dense masks add. Attention's own estimate is for the form that it has without one."""
+    rows = [(max(1, graph.calls), row) for graph in graphs for row in graph.masks if bool(row.form) == dropped]
+    return sum(n * (row.seconds["dense"] - row.seconds[row.form or "all true"]) for n, row in rows if row.seconds)
 
 
 def summarize(graphs: Sequence[GraphRecord]) -> Summary:
@@ -48,6 +56,9 @@ def summarize(graphs: Sequence[GraphRecord]) -> Summary:
     for calls, each in estimates:
         for change, seconds in each.savings.items():
             savings[change] += calls * max(0.0, seconds)
+    dropped, kept = (_cost_of_masks(graphs, dropped) for dropped in (True, False))
+    before, after = before + kept + dropped, after + kept
+    summary.gain_from_masks = round(before / (before - dropped), 2) if dropped and before > dropped else None
     summary.estimated_gain = round(before / after, 2)
     for change, seconds in sorted(savings.items(), key=lambda item: -item[1]):
         if after / (after - seconds) >= _WORTH_SAYING:
