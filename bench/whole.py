@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bench import vision
 from bench import whole_models as models
 from bench.card import Card
 from bench.contenders import Contender
@@ -51,6 +52,8 @@ _WITHOUT_GRAPHS = {
     "flux": WholeModel(models.flux, 19, False),
     "wan14b": WholeModel(models.wan, 4, False),
     "vit_l_autocast": WholeModel(models.vit, 24, True),
+    "qwen_vl_vision": WholeModel(partial(vision.qwen_vision, True), 32, True),
+    "qwen_vl_vision_sdpa": WholeModel(partial(vision.qwen_vision, False), 32, True),
     "llama1b_one_graph": WholeModel(models.one_graph, 16, True, shares_graphs=False),
 }
 _GENERATES = {"train": False, "shares_graphs": False, "cuda_graphs": True}

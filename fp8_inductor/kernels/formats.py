@@ -11,6 +11,7 @@ E5M2 = torch.float8_e5m2
 FP8 = (E4M3, E5M2)
 # FP8 matmuls need their inner size, and so every row's length in bytes, to be a multiple of this.
 ALIGNMENT = 16
+NARROWEST_PADDED = 128  # of other widths. Below it lie classifiers, gates and routers, with little to gain
 
 # What one scale covers, in each matrix of a batch. Only stored weights come in blocks, which are cut at the edges.
 Block = Literal["row", "tensor", "block"]

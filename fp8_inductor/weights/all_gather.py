@@ -87,7 +87,8 @@ def _linears(model: nn.Module) -> Iterator[tuple[str, str]]:
     survey = Survey(model)
     for layer, (name, *_) in survey.names.items():
         if weight_names(layer) == ["weight"]:
-            yield f"{name}.weight".lstrip("."), _BY_COLUMNS if is_conv1d(layer) else survey.reason(layer)
+            reason = _BY_COLUMNS if is_conv1d(layer) else survey.reason(layer, may_pad=False)
+            yield f"{name}.weight".lstrip("."), reason
 
 
 def _stacks(model: nn.Module) -> Iterator[tuple[str, str]]:

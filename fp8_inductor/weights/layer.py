@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.blocks import dequantize
-from fp8_inductor.kernels.formats import E4M3, Block
+from fp8_inductor.kernels.formats import ALIGNMENT, E4M3, Block
 from fp8_inductor.weights import checkpoint
 from fp8_inductor.weights.adapters import Adapted, let_peft_adapt, move_parameter
 from fp8_inductor.weights.broadcast import let_ddp_send_float8
@@ -92,7 +92,9 @@ class StoredWeight(nn.Module):
         if _is_exporting():
             # The program holds only torch's own ops, and so runs where this package is not installed. AOTInductor
             # cannot build a CPU kernel that takes float8, and it sees through any shorter chain of views.
-            data = data.view(torch.int16).flatten().view(torch.uint8).view(data.shape)
+            pairs = data.view(1, -1) if data.size(-1) % 2 else data
+            if pairs.size(-1) % 2 == 0:
+                data = pairs.view(torch.int16).flatten().view(torch.uint8).view(data.shape)
             weight = dequantize(data, scale, dtype, block)
         else:
             weight = ops.dequantize(data, scale, dtype, block)
@@ -151,14 +153,15 @@ class StoredWeight(nn.Module):
         *batch, rows, columns = getattr(self, name + "_fp8").shape
         return (*batch, columns, rows) if self.weight_transposed else (*batch, rows, columns)
 
-    def _plain_stacks(self, state_dict: dict[str, Any], prefix: str) -> list[str]:
-        """The first release did not store stacks, so its checkpoints have them plain."""
+    def _left_plain(self, state_dict: dict[str, Any], prefix: str) -> list[str]:
+        """Earlier releases stored neither stacks nor widths that need padding, so their checkpoints have them plain."""
         plain = [name for name in self.stored_names if checkpoint.has_plain_weight(state_dict, prefix + name)]
         plain = [name for name in plain if state_dict[prefix + name].dtype != E4M3]
-        return [name for name in plain if len(self.plain_shape(name)) == 3]
+        shapes = {name: self.plain_shape(name) for name in plain}
+        return [name for name, sizes in shapes.items() if len(sizes) == 3 or any(size % ALIGNMENT for size in sizes)]
 
     def checkpoint_problems(self, state_dict: dict[str, Any], prefix: str) -> Iterator[str]:
-        for name in set(self.stored_names).difference(self._plain_stacks(state_dict, prefix)):
+        for name in set(self.stored_names).difference(self._left_plain(state_dict, prefix)):
             if problem := checkpoint.checkpoint_problem(state_dict, prefix + name, getattr(self, name + "_fp8").shape):
                 yield problem
 
@@ -167,8 +170,9 @@ class StoredWeight(nn.Module):
         if problems := list(self.checkpoint_problems(state_dict, prefix)):
             error_msgs += problems
             return
-        if plain := self._plain_stacks(state_dict, prefix):
-            warnings.warn("This checkpoint's experts are plain, and stay so until quantize_weights.", stacklevel=2)
+        if plain := self._left_plain(state_dict, prefix):
+            kind = "experts" if len(self.plain_shape(plain[0])) == 3 else "linears of odd widths"
+            warnings.warn(f"This checkpoint's {kind} are plain, and stay so until quantize_weights.", stacklevel=2)
             _release(self, plain)
             self._load_from_state_dict(state_dict, prefix, *args)
             return

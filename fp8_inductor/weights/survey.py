@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8_inductor.kernels.formats import ALIGNMENT
+from fp8_inductor.kernels.formats import ALIGNMENT, NARROWEST_PADDED
 from fp8_inductor.names import MOST_EXPERTS, is_adapter_name, is_adapter_size, is_head_name, is_head_size
 from fp8_inductor.weights.layer import StoredWeight, is_conv1d
 
@@ -84,7 +84,7 @@ class Survey:
             for sibling_name, sibling in parent.named_children()
         )
 
-    def obstacle(self, layer: nn.Module, name: str) -> str:
+    def obstacle(self, layer: nn.Module, name: str, may_pad: bool = True) -> str:
         """Why one of the layer's weights cannot be stored, or an empty string."""
         weight = dict(layer.named_parameters(recurse=False)).get(name)
         if weight is None or type(weight) is not nn.Parameter or weight.layout != torch.strided:
@@ -93,15 +93,16 @@ class Survey:
             return "accelerate offloads its weight"
         if weight.dtype not in (*_HALF, torch.float32):
             return f"its dtype is {weight.dtype}"
-        if (_is_linear(layer) and weight.dim() != 2) or any(
-            size == 0 or size % ALIGNMENT for size in weight.shape[-2:]
-        ):
-            return f"its shape {list(weight.shape)} is not in multiples of {ALIGNMENT}"
+        pads = may_pad and _is_linear(layer)
+        unfit = [n for n in weight.shape[-2:] if n == 0 or (n % ALIGNMENT and not (pads and n >= NARROWEST_PADDED))]
+        if unfit or (_is_linear(layer) and weight.dim() != 2):
+            narrow = ", and is too narrow to pad" * pads
+            return f"its shape {list(weight.shape)} is not in multiples of {ALIGNMENT}{narrow}"
         return "its weight is tied to another" if self._holders[_identity(weight)] > 1 else ""
 
-    def reason(self, layer: nn.Module, name: str = "weight") -> str:
+    def reason(self, layer: nn.Module, name: str = "weight", may_pad: bool = True) -> str:
         """Why it is left alone, or an empty string."""
-        if obstacle := self.obstacle(layer, name):
+        if obstacle := self.obstacle(layer, name, may_pad):
             return obstacle
         weight, names, is_linear = layer.get_parameter(name), self.names[layer], _is_linear(layer)
         if any("modules_to_save" in path.split(".") for path in names):

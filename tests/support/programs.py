@@ -142,6 +142,13 @@ def few_tokens(count=5, stored=False):
     return model, [tokens(count, 272)]
 
 
+def stored_odd(shape=(3, 50)):
+    """Each width is odd on one side of a linear, and `v` is plain beside stored siblings."""
+    parts = {"q": linear(131, 141), "k": linear(131, 48), "v": linear(131, 48), "out": linear(48, 129, False)}
+    model = Lambda(lambda m, x: torch.cat([m.q(x), m.out(m.k(x) * m.v(x))], -1), **parts)
+    return fp8_inductor.quantize_weights(model, skip=["v"]), [tokens(*shape, 131)]
+
+
 def stored_blocks():
     parts = {"up": linear(144, 272), "down": linear(272, 144)}
     model = Lambda(lambda m, x: x + m.down(F.gelu(m.up(x))), **parts)
@@ -231,5 +238,7 @@ PROGRAMS = {
     "padded_tensorwise": Case(lambda: conv1d(37, 130, 141), ("fp8_tiles",), {"fp8.scaling": "tensorwise"}),
     "padded_chunks": Case(lambda: in_bfloat16(swiglu_block, 32, 333, (2, 9)), options=_AS_EAGER_ROUNDS),
     "padded_wide": Case(lambda: wide_norm(33001)),
+    "padded_stored": Case(stored_odd, ("fp8_tiles",)),
+    "padded_stored_few_tokens": Case(lambda: stored_odd((5,)), ("fp8_stream",), {"fp8.gemm_backend": "triton"}),
     "strided": Case(strided, options={"fp8.bounds": {"fc": {"input": 2.0}}}),
 }

@@ -287,7 +287,7 @@ def test_lora_learns_on_a_stored_base_and_a_merge_is_refused(store_first):
 
 @pytest.mark.slow
 def test_an_exported_model_runs_without_this_package(tmp_path):
-    model = quantize_weights(nn.Sequential(nn.Linear(64, 48), nn.ReLU(), nn.Linear(48, 32)).bfloat16())
+    model = quantize_weights(nn.Sequential(nn.Linear(64, 129), nn.ReLU(), nn.Linear(129, 32)).bfloat16())
     x = torch.randn(5, 64).bfloat16()
     programs = [torch.export.export(model, (x,), strict=strict) for strict in (True, False)]
     for program in programs:

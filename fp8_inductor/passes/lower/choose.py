@@ -11,6 +11,7 @@ from fp8_inductor.kernels.cards.targets import Target
 from fp8_inductor.kernels.matmul import probe, summed, table, warp_specialized
 from fp8_inductor.kernels.matmul.table import Kernel, KernelChoice, Picker, Problem
 from fp8_inductor.passes.graph.nodes import extent, hint, shape, value
+from fp8_inductor.passes.lower.padded_weights import pads_stored_bytes
 from fp8_inductor.passes.lower.regions import RegionFinder
 from fp8_inductor.passes.lower.translate import translate
 
@@ -49,7 +50,9 @@ def by_input(matmuls: Iterable[fx.Node]) -> Iterable[list[fx.Node]]:
         # A sibling whose weight waits for another's result would close a loop.
         apart = None if is_from_inputs(node.all_input_nodes[2:]) else node
         dtypes = value(mm.b).dtype, mm.bias and value(mm.bias).dtype
-        groups.setdefault((mm.a, mm.a_scale, apart, dtypes, mm[5:], node.meta.get(KERNEL)), []).append(node)
+        # One launch takes weights of one length, and only those that are stored may lack their padding.
+        length = extent(shape(mm.b.args[0] if pads_stored_bytes(mm.b) else mm.b)[-1])
+        groups.setdefault((mm.a, mm.a_scale, apart, dtypes, length, mm[5:], node.meta.get(KERNEL)), []).append(node)
     return groups.values()
 
 

@@ -29,6 +29,7 @@ from fp8_inductor.passes.lower.adapters import scale_in_thin_matmuls
 from fp8_inductor.passes.lower.choose import KERNEL, arguments, by_input, choose_kernels, is_from_inputs, problem_of
 from fp8_inductor.passes.lower.merging import merged_launches
 from fp8_inductor.passes.lower.outputs import result_of
+from fp8_inductor.passes.lower.padded_weights import pads_stored_bytes, streamed_operands
 from fp8_inductor.passes.lower.portable import inline
 from fp8_inductor.passes.lower.regions import ROOTS, Region, RegionFinder
 from fp8_inductor.passes.lower.translate import translate
@@ -167,8 +168,18 @@ class _Fusion:
     def streams(self) -> None:
         for group in by_input(self.matmuls(table.STREAMING)):
             mm, tile = arguments(group[0]), group[0].meta[KERNEL].tile
-            inputs = [mm.a, mm.a_scale, *(each for node in group for each in arguments(node)[2:5] if each)]
-            self._launch(functools.partial(streaming.run, tile=tile, like=mm), inputs, range(len(inputs)), group)
+            inputs = [mm.a, mm.a_scale, *(each for node in group for each in streamed_operands(node))]
+            kernel = functools.partial(streaming.run, tile=tile, like=mm, widths=[int(shape(n)[-1]) for n in group])
+            self._launch(kernel, inputs, range(len(inputs)), group)
+            for node in group:
+                self.graph.erase_node(node)
+
+    def stored_pads(self) -> None:
+        """After the transposes, so that no kernel stores the same bytes in both layouts."""
+        finder = RegionFinder(self.rank, lambda _: False)
+        for node in filter(pads_stored_bytes, self.present(ops.pad)):
+            if region := finder.around(node):
+                self.replace(region)
 
     def _hoist(self, node: fx.Node, user: fx.Node) -> None:
         """Moves a view, and any that it is made from, up before a launch that now reads it."""
@@ -226,6 +237,7 @@ def fuse(graph: fx.Graph, target_of: Callable[[torch.device], Target | None], pi
             fusion.largest_scales()
             fusion.epilogues()
             fusion.streams()
+            fusion.stored_pads()
             stable_topological_sort(graph)
             fusion.alignments()
             if not tunes_casts():  # under which each cast finds a config of its own

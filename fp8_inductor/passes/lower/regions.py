@@ -88,10 +88,10 @@ class RegionFinder:
     def around(self, root: fx.Node) -> Region | None:
         """The largest region of the best kind: a matmul's epilogue, else whole rows if it reduces, else tiles."""
         domain = Domain.of(first_input(root))
-        if domain is None or (root.target is not ops.transpose and not domain.is_elementwise(root)):
+        if domain is None or (root.target not in LAYOUTS and not domain.is_elementwise(root)):
             return None
         region = self.matmuls_before(root)
-        if region is None and root.target is not ops.transpose:
+        if region is None and root.target not in LAYOUTS:
             rows = self._producers("rows", domain, root)
             region = rows if any(map(domain.is_row_reduction, rows.members)) else None
         return self._with_consumers(region or self._producers("tiles", domain, root))

@@ -43,7 +43,7 @@ class Unknown:
 def _described(given: Input) -> Unknown:
     if given.static:
         return Unknown(f"it depends on the {'buffer' if given.buffer else 'parameter'} {given.name}, which may change")
-    return Unknown(f"it depends on the input {given.name}", is_input=True)
+    return Unknown(f"it depends on the input {given.name.removeprefix('kwargs.')}", is_input=True)
 
 
 def example(node: Any) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from fp8_inductor.kernels.cards.targets import Target
+from fp8_inductor.kernels.cards.tuning import FEW_TOKENS
 from fp8_inductor.kernels.formats import ALIGNMENT
 from fp8_inductor.kernels.matmul import summed
 from fp8_inductor.options import ROLES
@@ -59,7 +60,8 @@ def _passes(work: Work, role: str, fp8: bool) -> list[tuple[float, float]]:
         passes.append((1, 2 * work.itemsize * w * (role == "wgrad")))
     if role == "forward":
         passes += [] if work.fused_input else [(1 / work.siblings, cast * x / work.siblings)]
-        return passes + ([] if work.stored else [(1, cast * w)])
+        is_copied = work.tokens > FEW_TOKENS and (work.outputs % ALIGNMENT or work.inputs % ALIGNMENT)
+        return passes + ([(1, 2 * w)] * bool(is_copied) if work.stored else [(1, cast * w)])
     if role == "dgrad":
         return [*passes, (1, cast * w), (0, work.itemsize * y / 2)]  # the weight's second cast, and the gradient's
     return [*passes, (1, 2 * y), (2 / work.siblings, cast * x / work.siblings)]  # transposes, and the common scale

@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from fp8_inductor.kernels import ops
-from fp8_inductor.kernels.formats import ALIGNMENT
+from fp8_inductor.kernels.formats import ALIGNMENT, NARROWEST_PADDED
 from fp8_inductor.names import MOST_EXPERTS, is_adapter_name, is_adapter_size, is_head_name, is_head_size
 from fp8_inductor.passes.graph.inputs import Input
 from fp8_inductor.passes.graph.nodes import (
@@ -23,7 +23,7 @@ from fp8_inductor.passes.graph.nodes import (
     value,
 )
 from fp8_inductor.passes.graph.source import module_name
-from fp8_inductor.passes.match.linears import MATMULS, Linear, stored_weight
+from fp8_inductor.passes.match.linears import MATMULS, Linear
 from fp8_inductor.passes.match.producers import producer
 from fp8_inductor.passes.match.uses import Use, find_updates, find_uses
 
@@ -32,15 +32,14 @@ _GRAD_CALL = "_autograd_grad"  # as torch.func.grad is traced
 _LAYER_CALLS = ("linear", "Linear", _GRAD_CALL)
 _SUMS = (aten.add.Tensor, aten.baddbmm.default)
 _MOST_EXPERTS_UNSEEN = 512  # for a router that nothing but its size gives away
-_NARROWEST_PADDED = 128  # below which lie classifiers, gates and routers, with little to gain
 
 
 def _why_not_padded(linear: Linear, width: int) -> str:
-    if width < _NARROWEST_PADDED:
+    if width < NARROWEST_PADDED:
         return "is too narrow to pad"
     if linear.is_batched or linear.node.target not in MATMULS or not _has_weight(linear):
         return "only a single weight is padded"
-    return "a stored weight is not padded" if stored_weight(linear) else ""
+    return ""
 
 
 def obstacle(linear: Linear) -> str:

@@ -137,7 +137,7 @@ class Planner:
             if not refusal and bool(reason) != bool(left_out):
                 decision.remedies[matmul.role] = remedy if reason else "the default fp8.roles"
         decision.work = self._work(linear, hint)
-        decision.storable = linear.parameter is not None and not (decision.reasons["forward"] or linear.is_padded)
+        decision.storable = linear.parameter is not None and not decision.reasons["forward"]
         return decision
 
     def _too_slow(self, decisions: Sequence[Decision], measure: Measure) -> dict[fx.Node, str]:

@@ -4,7 +4,7 @@ before                            after
 y = scaled_mm(xq, sx, wq, sw)     y = scaled_mm(pad(xq), sx, pad(wq, rows too), pad(sw))[:, :N]
 
 A `pad` is no pass of its own: the kernel that casts its values stores them so. Whatever else reads those values then
-takes a view of the padded ones.
+takes a view of the padded ones. Stored bytes have no cast: `lower/padded_weights.py` says what becomes of their `pad`.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.reference import padded
 from fp8_inductor.passes.graph.builder import SERVES, Builder
-from fp8_inductor.passes.graph.nodes import aten, first_input, same, shape
+from fp8_inductor.passes.graph.nodes import aten, first_input, origin, same, shape
 from fp8_inductor.passes.plan.decision import Decision
 from fp8_inductor.passes.rewrite import joining
 from fp8_inductor.passes.rewrite.shapes import ResultShape
@@ -41,12 +41,14 @@ class Padding:
                 self._matmul(node, self._swaps[name])
         self._share()
 
-    def _operand(self, data: fx.Node, rows_too: bool) -> fx.Node:
+    def _operand(self, matmul: fx.Node, data: fx.Node, rows_too: bool) -> fx.Node:
         """A transpose has padded its columns already."""
         if not rows_too and (data.target is ops.transpose or not _lacks(data, -1)):
             return data
         if (data, rows_too) not in self._padded:
-            build = Builder(data, "pad")
+            # Backward must not keep a second copy of a stored weight.
+            is_stored = origin(data).op == "placeholder"
+            build = Builder(matmul, "pad", CheckpointPolicy.MUST_RECOMPUTE) if is_stored else Builder(data, "pad")
             is_transpose = data.target is ops.transpose
             new = build(ops.transpose, first_input(data), True) if is_transpose else build(ops.pad, data, rows_too)
             self._padded[data, rows_too] = new
@@ -59,7 +61,7 @@ class Padding:
         place, dim = (0, 0) if weight_is_first else (2, 1)
         extra, scale, bias = _lacks(args[place], -2), args[place + 1], args[4]
         for position in (0, 2):
-            args[position] = self._operand(args[position], rows_too=bool(extra) and position == place)
+            args[position] = self._operand(old, args[position], rows_too=bool(extra) and position == place)
         if not extra:
             old.args = tuple(args)
             return

@@ -32,7 +32,7 @@ def _block_in(decision: Decision, matmul: Matmul) -> Block | None:
         return None
     if stored == "row":
         return "tensor" if linear.is_batched and matmul.role == "dgrad" else None
-    if not linear.is_batched:
+    if not (linear.is_batched or linear.is_padded):
         first = decision.scales["input" if matmul.role == "forward" else "grad_output"].format.dtype
         result, (_, n, k) = value(matmul.node), linear.sizes_in(matmul.role)
         if block_scaled.is_available(result.device, decision.target, first, result.dtype, int(n), int(k)):

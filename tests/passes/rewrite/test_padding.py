@@ -1,5 +1,7 @@
 """Widths that are no multiples of 16 run in FP8 in all three roles, and padding them takes no pass of its own."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -8,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import fp8_inductor
 from fp8_inductor.kernels import ops
 from tests.support import cases, programs
+from tests.support.blocks import store_in_blocks
 from tests.support.cases import assert_all_fp8, assert_within_limits, each, fp8, in_fp64, reasons
 from tests.support.lockstep import through_kernels
 from tests.support.programs import Lambda, tokens
@@ -68,6 +71,49 @@ def test_each_cast_stores_its_values_once_and_padded(recompute):
     # An input that backward makes again is only transposed, and needs no padding before that.
     assert sum(node.meta["val"].stride(0) % 16 != 0 for node in in_fp8) == recompute
     assert not any(node.target is ops.pad for node in graphs.ran)
+
+
+@each("spelling", [name for name in SPELLINGS if "in, out" not in name], gpu=["linear", "weight first"])
+@pytest.mark.parametrize("count", [2, 70])
+def test_a_stored_weight_in_any_spelling(device, spelling, count):
+    plain = Lambda(SPELLINGS[spelling], fc=nn.Linear(129, 255)).requires_grad_(False)
+    model, x = fp8_inductor.quantize_weights(copy.deepcopy(plain)), tokens(2, count, 129)
+    assert model.fc.weight_fp8.shape == (255, 129) and model.fc.weight_fp8.is_contiguous()
+    assert_within_limits(step(fp8(model), model, x), in_fp64(plain, x))
+    assert_all_fp8(2)
+
+
+def test_stored_blocks_of_any_width(device):
+    plain, x = cases.one_linear(129, 255).requires_grad_(False), tokens(37, 129)
+    model = store_in_blocks(copy.deepcopy(plain))
+    assert_within_limits(step(fp8(model), model, x), in_fp64(plain, x))
+    assert_all_fp8(2)
+
+
+@pytest.mark.parametrize(("count", "copies"), [(5, 0), (150, 1)])
+def test_few_tokens_read_a_stored_weight_as_it_is_and_backward_keeps_no_copy(count, copies):
+    model, x = fp8_inductor.quantize_weights(cases.one_linear(129, 255).requires_grad_(False)), tokens(count, 129)
+    with through_kernels() as graphs:
+        step(fp8(model), model, x)
+    assert graphs.matmuls == 2 and not graphs.faults
+    forward, backward = (
+        [(node.op, tuple(held.shape)) for node in half.graph.nodes if torch.is_tensor(held := node.meta.get("val"))]
+        for half in (*graphs.forward, *graphs.backward)
+    )
+    assert forward.count(("call_function", (256, 144))) == copies
+    assert ("placeholder", (255, 129)) in backward and ("placeholder", (256, 144)) not in backward
+
+
+def test_a_stored_weights_state_has_its_own_shape_and_a_plain_one_still_loads():
+    plain = nn.Linear(129, 255)
+    model, other = (fp8_inductor.quantize_weights(each) for each in (copy.deepcopy(plain), nn.Linear(129, 255)))
+    state = model.state_dict()
+    assert [state[f"weight_{part}"].shape for part in ("fp8", "scale")] == [(255, 129), (255, 1)]
+    other.load_state_dict(state)
+    assert state["weight_format"] == 2 and torch.equal(other.weight, model.weight)
+    with pytest.warns(UserWarning, match="odd widths are plain"):  # as a release that did not store them wrote it
+        other.load_state_dict(plain.state_dict())
+    assert type(other) is nn.Linear and torch.equal(other.weight, plain.weight)
 
 
 def test_a_stack_of_weights_is_not_padded(graphs):
