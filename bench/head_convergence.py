@@ -123,7 +123,9 @@ def _train(model: Transformer, batches: Tensor, size: Size, card: Card) -> float
     for first in range(0, size.steps, _STEPS_IN_A_TURN):
         with card.alone():
             for done in range(first, min(size.steps, first + _STEPS_IN_A_TURN)):
-                rate.fill_(size.learning_rate * min((done + 1) / warm_up, (size.steps - done) / (size.steps + 1 - warm_up)))
+                rate.fill_(
+                    size.learning_rate * min((done + 1) / warm_up, (size.steps - done) / (size.steps + 1 - warm_up))
+                )
                 batch.copy_(batches[done])
                 run()
     return loss.item()
@@ -145,7 +147,12 @@ def train(head: str, size: Size, seeds: list[int], device: str, lock: Path) -> l
         rare = losses[held_out[:, 1:].flatten() >= size.common]
         rows.append({"head": head, "seed": seed, "held_out": losses.mean().item(), "rare_words": rare.mean().item()})
         rows[-1] |= {"last_batch": last, "card": card.name(), "seconds": round(time.perf_counter() - began, 1)}
-        print("{head:12} seed {seed}  held-out {held_out:.4f}  rare words {rare_words:.4f}  {seconds} s".format(**rows[-1]), flush=True)
+        print(
+            "{head:12} seed {seed}  held-out {held_out:.4f}  rare words {rare_words:.4f}  {seconds} s".format(
+                **rows[-1]
+            ),
+            flush=True,
+        )
     return rows
 
 

@@ -30,9 +30,10 @@ _NAMES = {
     "torch._inductor.pattern_matcher": "stable_topological_sort",
     "torch._inductor.runtime.cache_dir_utils": "cache_dir",
     "torch._subclasses.fake_tensor": "FakeTensorMode DataDependentOutputException DynamicOutputShapeException "
-    "UnsupportedOperatorException",
+    "UnsupportedOperatorException FakeTensor",
     "torch.fx.experimental.symbolic_shapes": "statically_known_true",
     "torch.utils._pytree": "tree_leaves tree_map_only",
+    "torch.utils._python_dispatch": "TorchDispatchMode",
     "torch.utils._sympy.functions": "FloorDiv",
 }
 HOMES = {
@@ -56,6 +57,7 @@ _SUBSTITUTES: dict[str, Any] = {
     "reset_cudagraph_trees": lambda: None,
     "cache_dir": tempfile.gettempdir,
     "CustomGraphPass": type("CustomGraphPass", (), {}),
+    "TorchDispatchMode": type("TorchDispatchMode", (), {}),
     "RestartAnalysis": _NeverRaised,
     "SkipFrame": _NeverRaised,
 }

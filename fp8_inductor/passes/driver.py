@@ -20,7 +20,6 @@ from fp8_inductor.passes.graph.nodes import is_backward, is_tensor, value
 from fp8_inductor.passes.graph.transaction import transaction
 from fp8_inductor.passes.lower.choose import KERNEL, choose_kernels
 from fp8_inductor.passes.lower.updates import add_updates_in_matmuls
-
 from fp8_inductor.passes.plan.attention import plan_attention
 from fp8_inductor.passes.plan.decision import Decision
 from fp8_inductor.passes.plan.describe import describe_left

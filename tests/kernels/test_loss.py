@@ -81,7 +81,9 @@ def test_logits_in_chunks(where, words, biased, in_fp8):
     """Small whole numbers, whose sums are exact in any order. FP8 operands come padded."""
     x, w = (torch.randint(-1, 2, (rows, 32)).bfloat16() for rows in (35, 208 if in_fp8 else words))
     bias = torch.randint(-2, 3, (len(w),)).bfloat16() if biased else None
-    operands = [each for pair in ((x, None), (w, None)) for each in (quantize_rows(pair[0], pow2=True) if in_fp8 else pair)]
+    operands = [
+        each for pair in ((x, None), (w, None)) for each in (quantize_rows(pair[0], pow2=True) if in_fp8 else pair)
+    ]
     linear = *operands, bias, x.dtype, False, "row", "row"
     assert_as_reference("linear_softmax_rows", *linear, torch.randint(words, (35,)), words, 1.0, 0.0, False, True)
 

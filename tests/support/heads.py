@@ -92,7 +92,10 @@ def absent_rows_error(got, want, labels):
 
 def assert_right(function, model, x, labels, scale=1.0, output_limit=None):
     """Outputs as without FP8, and gradients as FP8 gives them: close, row by row too, and not exact."""
-    (outputs, grads), (true_outputs, true_grads) = results(function, model, x, labels, scale), truth(model, x, labels, scale)
+    (outputs, grads), (true_outputs, true_grads) = (
+        results(function, model, x, labels, scale),
+        truth(model, x, labels, scale),
+    )
     limit = output_limit or max(1e-5, torch.finfo(x.dtype).eps)
     errors = [error(ours, true) for ours, true in zip(outputs, true_outputs, strict=True)]
     assert max(errors) <= limit, errors
@@ -134,5 +137,8 @@ def kernels_in_interpreter():
         ):
             InterpretedFunction(kernel.fn)[grid](*args, **constants)
 
-    with mock.patch.object(chunked, "launch", launch), mock.patch.object(chunked.torch_mm, "scaled_mm", reference.scaled_mm):
+    with (
+        mock.patch.object(chunked, "launch", launch),
+        mock.patch.object(chunked.torch_mm, "scaled_mm", reference.scaled_mm),
+    ):
         yield

@@ -19,8 +19,8 @@ from torch import fx
 
 from fp8_inductor.internals import stable_topological_sort
 from fp8_inductor.kernels import ops
-from fp8_inductor.kernels.matmul.picked import picked_mm
 from fp8_inductor.kernels.loss.ops import head_weight_gradient
+from fp8_inductor.kernels.matmul.picked import picked_mm
 from fp8_inductor.passes.graph.builder import RULE, Builder
 from fp8_inductor.passes.graph.nodes import first_input
 from fp8_inductor.passes.match.linears import GROUPED

@@ -58,7 +58,10 @@ class _Rows:
     def __init__(self, target: Tensor, softmax: Softmax) -> None:
         self.target, self.softmax = _aligned(target), softmax
         statistics = [target.new_empty(len(target), dtype=torch.float32) for _ in Statistics._fields]
-        self.results = *statistics, target.new_empty((len(target), padded(softmax.vocabulary) * softmax.keep), dtype=E5M2)
+        self.results = (
+            *statistics,
+            target.new_empty((len(target), padded(softmax.vocabulary) * softmax.keep), dtype=E5M2),
+        )
         is_word = (target >= 0) & (target < softmax.vocabulary)
         torch._assert_async(is_word.all(), "a target of the cross-entropy is outside the vocabulary")
 
@@ -88,7 +91,9 @@ def linear_softmax_rows(
         bias = None if bias is None else _aligned(bias)
         for part in parts:
             scale = x_scale[part] if x_block == "row" else x_scale
-            found.fill(part, _by_rows(torch_mm.scaled_mm(x[part], scale, w, w_scale, bias, dtype, fast, x_block, w_block)))
+            found.fill(
+                part, _by_rows(torch_mm.scaled_mm(x[part], scale, w, w_scale, bias, dtype, fast, x_block, w_block))
+            )
         return found.results
     buffer = x.new_empty(parts[0].stop if parts else 0, padded(width))
     # At an odd width cuBLAS takes a far slower kernel, so the last few words get a matmul of their own.

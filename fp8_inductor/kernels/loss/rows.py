@@ -8,7 +8,9 @@ from fp8_inductor.kernels.triton_or_stub import tl, triton
 
 
 @triton.jit
-def read(row: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr, RAGGED: tl.constexpr, other: tl.constexpr) -> tl.tensor:
+def read(
+    row: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr, RAGGED: tl.constexpr, other: tl.constexpr
+) -> tl.tensor:
     # Only a row's last block is masked: a mask at an odd width would split every load into single elements.
     held = tl.load(row + column, column < WIDTH, other=other) if RAGGED else tl.load(row + column)
     return held.to(tl.float32)

@@ -110,10 +110,10 @@ class RegionFinder:
         if root.target is ops.sum_rows:
             return self._around_sum(root)
         domain = Domain.of(first_input(root))
-        if domain is None or (root.target is not ops.transpose and not domain.is_elementwise(root)):
+        if domain is None or (root.target not in LAYOUTS and not domain.is_elementwise(root)):
             return None
         region = self.matmuls_before(root)
-        if region is None and root.target is not ops.transpose:
+        if region is None and root.target not in LAYOUTS:
             rows = self._producers("rows", domain, root)
             region = rows if any(map(domain.is_row_reduction, rows.members)) else None
         return self._with_consumers(region or self._producers("tiles", domain, root))

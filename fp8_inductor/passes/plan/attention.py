@@ -109,7 +109,7 @@ def _pays(found: FusedAttention, target: Target, may_guard: bool) -> tuple[bool,
     # No example's batch enters here, so that every compile of a function splits at the same length.
     least = example._replace(batch=1) if _is_dynamic(sizes.batch) else example
     split = next((n for n in _LENGTHS if pays_at(least._replace(**dict.fromkeys(dynamic, n)))), None)
-    if split is None or any(map(has_promised_range, dynamic.values())):
+    if split is None or any(has_promised_range(size.node.shape_env) for size in dynamic.values()):
         return split is not None, ""
     if all(bool(size >= split) for size in dynamic.values()):
         return True, ""

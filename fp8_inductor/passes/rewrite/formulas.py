@@ -23,7 +23,9 @@ from fp8_inductor.passes.graph.nodes import (
 from fp8_inductor.passes.match.tokens import Cut, Factor, Formula
 
 
-def _size_sources(graph: fx.Graph, logits: fx.Node, wides: Collection[fx.Node]) -> dict[Any, tuple[fx.Node, int | None]]:
+def _size_sources(
+    graph: fx.Graph, logits: fx.Node, wides: Collection[fx.Node]
+) -> dict[Any, tuple[fx.Node, int | None]]:
     """Where each dynamic size can be read. The logits come last, since that would keep them whole."""
     after = {logits}
     for node in graph.nodes:

@@ -16,16 +16,7 @@ from torch import fx
 from fp8_inductor.kernels import ops
 from fp8_inductor.passes.graph.builder import Builder
 from fp8_inductor.passes.graph.mutation import mutated_inputs
-from fp8_inductor.passes.graph.nodes import (
-    aten,
-    first_input,
-    is_backward,
-    is_pointwise,
-    is_tensor,
-    same,
-    shape,
-    value,
-)
+from fp8_inductor.passes.graph.nodes import aten, first_input, is_backward, is_pointwise, is_tensor, same, shape, value
 from fp8_inductor.passes.match.routes import Route, gather_of, repeats_in, reshaped_from, route_into, same_shape
 from fp8_inductor.passes.rewrite.casts import sizes_of
 
