@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 import torch
@@ -69,10 +69,7 @@ class Driver:
             if not is_subgraph(graph):
                 rows, reason = self._plan_and_rewrite(graph, conversion), conversion.unmatched
         except Exception as error:
-            if self.options.strict:
-                raise
-            log.debug("The %s pass failed", conversion.name, exc_info=True)
-            reason = f"the passes failed: {cause_of(error)}"
+            reason = self._reason(conversion.name, error)
             self.record.faults.append(f"A graph's {conversion.subject} run without FP8, because {reason}")
         listed = {row.node for row in rows}
         for node in waiting:
@@ -100,29 +97,33 @@ class Driver:
         return rows
 
     def _rewrite(self, graph: fx.Graph, conversion: Conversion, decisions: Sequence[Decision]) -> None:
+        with self._changing(graph, conversion.name, decisions):
+            conversion.rewrite(graph, decisions)
+
+    @contextlib.contextmanager
+    def _changing(self, graph: fx.Graph, name: str, decisions: Sequence[Decision] = ()) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for observer in self.observers:
-                stack.enter_context(observer.converting(conversion.name, graph, decisions))
+                stack.enter_context(observer.converting(name, graph, decisions))
             with transaction(graph):
-                conversion.rewrite(graph, decisions)
+                yield
                 check_formats(graph)
+
+    def _reason(self, name: str, error: Exception) -> str:
+        if self.options.strict:
+            raise error
+        log.debug("The %s pass failed", name, exc_info=error)
+        return f"the passes failed: {cause_of(error)}"
 
     def fuse_routing(self, graph: fx.Graph) -> None:
         """A failure here leaves the grouped matmuls converted."""
         if not has_experts(graph):
             return
         try:
-            with contextlib.ExitStack() as stack:
-                for observer in self.observers:
-                    stack.enter_context(observer.converting("routing", graph, []))
-                with transaction(graph):
-                    fuse_routing(graph)
-                    check_formats(graph)
+            with self._changing(graph, "routing"):
+                fuse_routing(graph)
         except Exception as error:
-            if self.options.strict:
-                raise
-            log.debug("The routing pass failed", exc_info=True)
-            self.record.faults.append(f"A graph's routing is not fused, because the passes failed: {cause_of(error)}")
+            self.record.faults.append(f"A graph's routing is not fused, because {self._reason('routing', error)}")
 
     def convert_attention(self, graph: fx.Graph) -> None:
         try:
@@ -131,17 +132,11 @@ class Driver:
             rows = [*map(attention.describe_attention, taken)]
             fed = {name for each in taken for name in attention.fed_by(each)}
             if taken:
-                with contextlib.ExitStack() as stack:
-                    for observer in self.observers:
-                        stack.enter_context(observer.converting("attention", graph, ()))
-                    with transaction(graph):
-                        for decision in taken:
-                            attention.rewrite_attention(decision)
+                with self._changing(graph, "attention"):
+                    for decision in taken:
+                        attention.rewrite_attention(decision)
         except Exception as error:
-            if self.options.strict:
-                raise
-            log.debug("The attention pass failed", exc_info=True)
-            fault = f"A graph's attention runs without FP8, because the passes failed: {cause_of(error)}"
+            fault = f"A graph's attention runs without FP8, because {self._reason('attention', error)}"
             self.record.faults += [fault] * self.options.attention
             return
         self.record.other += rows
