@@ -1,6 +1,7 @@
-"""What a stored layer's own `forward` gets for its weight when it serves uncompiled, as `generate` reads its prompt.
+"""What a stored layer's own `forward` gets for its weight when it serves uncompiled. It holds no values.
 
-It stands for the weight and holds no values. The matmuls below run on the bytes in FP8. Any other use expands it.
+Indexing a stack expands only the experts that are chosen. While `generate` reads a prompt for this backend, the matmuls
+below run on the bytes in FP8. Any other use expands the weight, and gives the bits that it would without a stand-in.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from fp8_inductor.kernels.formats import ALIGNMENT, E4M3
 from fp8_inductor.kernels.matmul import block_scaled, outside_graphs
 from fp8_inductor.kernels.triton_or_stub import HAS_TRITON
 from fp8_inductor.reporting.records import cause_of
+from fp8_inductor.weights.prompts import WANTS_FP8
 from fp8_inductor.weights.read_only import ReadOnly
 from fp8_inductor.weights.values import Quantized
 
@@ -47,6 +49,8 @@ class _View:
 
     def values(self) -> Tensor:
         data, scale, block = self.stored
+        if self.experts is not None and len(self.experts) > len(data):  # Expanding each one once is then less work.
+            return replace(self, experts=None).values()[self.experts]
         if self.experts is not None:
             data, scale = data[self.experts], scale[self.experts]
         values: Tensor = ops.dequantize(data, scale, self.dtype, block)
@@ -101,7 +105,7 @@ class Deferred(Tensor):
         except Exception as error:
             result = _on_values(func, args, kwargs)  # which raises in its turn if the call itself is wrong
             _failed.add(result.device)
-            message = f"Uncompiled, stored weights on {result.device} are expanded from now on: {cause_of(error)}"
+            message = f"Prompts on {result.device} are read in high precision from now on: {cause_of(error)}"
             warnings.warn(f"fp8_inductor: {message}", stacklevel=1)
         return _on_values(func, args, kwargs) if result is None else result
 
@@ -126,6 +130,8 @@ def _matrix(weight: Any, rank: int, transposed: bool, picked: bool = False) -> _
         return None
     view = weight.view_of
     data, scale, _ = view.stored
+    if not _runs_in_fp8(data, view.dtype):
+        return None
     fits = (data.dim(), view.transposed, view.experts is not None) == (rank, transposed, picked)
     is_dense = all(each.is_contiguous() and each.data_ptr() % ALIGNMENT == 0 for each in (data, scale)[: 4 - rank])
     is_recast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") != view.dtype
@@ -217,20 +223,24 @@ def _has_kernels(device: torch.device) -> bool:
     return HAS_TRITON and (card := card_of(device)) is not None and card.is_hopper
 
 
+def _runs_in_fp8(data: Tensor, dtype: torch.dtype) -> bool:
+    is_aligned = not any(size % ALIGNMENT for size in data.shape[-2:])
+    can_run = is_aligned and dtype.itemsize == 2 and data.device not in _failed
+    return WANTS_FP8.get() and can_run and _has_kernels(data.device)
+
+
 def defer(layer: Any, name: str, reader: FrameType) -> Tensor | None:
     """The stand-in, if it is due. `reader` is the frame that asks for the weight.
 
     Only the layer's own `forward` gets one: other code may hand it to an extension, which would find no memory.
-    A layer in training mode gets none, so that a forward's bits do not depend on grad mode while it trains.
     """
     held = getattr(layer, name + "_fp8")
-    if layer.training or torch.is_grad_enabled() or not _has_kernels(held.device) or held.device in _failed:
+    if torch.is_grad_enabled() or not (held.dim() == 3 or _runs_in_fp8(held, layer.weight_dtype)):
         return None
     if not reader.f_code.co_name.endswith("forward") or reader.f_locals.get("self") is not layer:
         return None
     if dispatch_modes() or functorch_is_active() or torch.jit.is_tracing():  # which would not see our kernels
         return None
-    is_plain = _is_plain(held, held.device) and held.dtype == E4M3 and layer.weight_dtype.itemsize == 2
-    view = _View(layer.quantized(name), layer.weight_dtype, layer.weight_transposed)
-    fits = view.shape == layer.plain_shape(name) and not any(size % ALIGNMENT for size in view.shape[-2:])
-    return Deferred(view) if is_plain and fits else None
+    if not _is_plain(held, held.device) or held.dtype != E4M3:  # as under FSDP2
+        return None
+    return Deferred(_View(layer.quantized(name), layer.weight_dtype, layer.weight_transposed))

@@ -1,7 +1,7 @@
 """A stored layer keeps its own `forward`.
 
 Each stored weight becomes a property that calls the `dequantize` op, which the passes see through to the bytes. In
-eager mode the op runs as it is, unless `deferred` can run the layer's matmul on the bytes.
+eager mode the op runs as it is, apart from the shortcuts of `deferred`.
 
 The bytes are a frozen parameter, so that offloading and FSDP2 move them and DDP sends them only once. They are float8,
 since torch 2.11's FSDP2 refuses integers. The scales are a buffer, since its mixed precision would round a parameter.
@@ -25,6 +25,7 @@ from fp8_inductor.weights import checkpoint
 from fp8_inductor.weights.adapters import Adapted, let_peft_adapt, move_parameter
 from fp8_inductor.weights.broadcast import let_ddp_send_float8
 from fp8_inductor.weights.deferred import defer
+from fp8_inductor.weights.prompts import watch_prompts
 from fp8_inductor.weights.read_only import READ_ONLY, ReadOnly
 from fp8_inductor.weights.values import Quantized, is_sharded, quantize, values_of_shard
 
@@ -211,6 +212,7 @@ def _stored_class(plain: type, names: tuple[str, ...]) -> type[StoredWeight]:
 
 def blank_layer(plain: type, names: tuple[str, ...] = ("weight",)) -> StoredWeight:
     let_peft_adapt(names)
+    watch_prompts()
     return object.__new__(_stored_class(plain, names))
 
 
@@ -230,6 +232,7 @@ def store(layer: nn.Module, name: str = "weight", given: Quantized | None = None
     plain_class: type = getattr(type(layer), "_plain_class", type(layer))
     stored_class = _stored_class(plain_class, (*getattr(layer, "stored_names", ()), name))
     let_peft_adapt(stored_class.stored_names)
+    watch_prompts()
     with torch.inference_mode(False):  # Inference tensors could not be kept for an adapter's backward.
         data, scale, block = given or quantize(weight.mT if transposed else weight)
         layer.register_parameter(name + "_fp8", nn.Parameter(data, requires_grad=False))

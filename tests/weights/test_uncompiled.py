@@ -1,6 +1,7 @@
-"""Stored layers that serve without `torch.compile` multiply their bytes in FP8, and expand nothing."""
+"""Uncompiled stored layers multiply their bytes in FP8 on `generate`'s prompt, and nowhere else."""
 
 import collections
+import contextlib
 import copy
 from unittest import mock
 
@@ -15,7 +16,7 @@ from fp8_inductor.kernels import ops, reference
 from fp8_inductor.kernels.cast import outside_graphs as casts
 from fp8_inductor.kernels.matmul import block_scaled, outside_graphs
 from fp8_inductor.kernels.matmul.picked import picked_scaled_mm
-from fp8_inductor.weights import deferred
+from fp8_inductor.weights import deferred, prompts
 from fp8_inductor.weights.read_only import ReadOnly
 from tests.support.blocks import store_in_blocks
 from tests.support.interpreter import InterpreterLauncher
@@ -39,8 +40,17 @@ def _linear(x, data, scale, block, bias):
     return reference.scaled_mm(*reference.quantize_rows(x), data, scale, bias, x.dtype, False, "row", block)
 
 
+@contextlib.contextmanager
+def on_a_prompt(wanted=True):
+    token = prompts.WANTS_FP8.set(wanted)
+    try:
+        yield
+    finally:
+        prompts.WANTS_FP8.reset(token)
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def calls(request, monkeypatch):
+def counts(request, monkeypatch):
     """Counts each matmul and each expansion. On the CPU, references stand in for a Hopper card's kernels."""
     counts, on_cpu = collections.Counter(), request.param == "cpu"
     if not on_cpu and torch.cuda.get_device_capability()[0] != 9:
@@ -59,11 +69,21 @@ def calls(request, monkeypatch):
         yield counts
 
 
+@pytest.fixture
+def calls(counts):
+    with on_a_prompt():
+        yield counts
+
+
+def expanded(model, *inputs):
+    with on_a_prompt(False):
+        return model(*inputs)
+
+
 def assert_as_in_fp8(model, x, calls, **wanted):
-    """Against the same model in training mode, where it expands its weights."""
-    got = model.eval()(x)
+    got = model(x)
     assert calls == wanted
-    want = model.train()(x)
+    want = expanded(model, x)
     got, want = (each[0] if isinstance(each, tuple) else each for each in (got, want))
     assert got.dtype == want.dtype and type(got) is torch.Tensor and 0.005 < error(got, want) < 0.05
 
@@ -150,7 +170,7 @@ def test_rows_do_not_spoil_each_other_and_infinity_is_not_hidden(calls):
 def test_where_it_expands_as_before(calls, context):
     model, x = layer(), tokens(3, 272)
     with context():
-        assert torch.equal(model(x), model.train()(x))
+        assert torch.equal(model(x), expanded(model, x))
     assert calls == {"dequantize": 2}
 
 
@@ -183,7 +203,7 @@ def test_a_forward_that_does_more_with_its_weight_gets_the_values_and_cannot_wri
     assert calls == {"dequantize": 1} and type(model.weight) is ReadOnly
     with pytest.raises(RuntimeError, match="stored in FP8"):
         model(x, write=True)
-    want = model.train()(x)
+    want = expanded(model, x)
     assert torch.equal(got[0], want[0]) and torch.equal(got[1], want[1]) and got[2] == want[2]
 
 
@@ -205,9 +225,53 @@ def test_a_write_to_gathered_experts_reaches_their_matmul(calls):
 def test_a_kernel_that_fails_warns_once_and_the_weights_are_expanded(calls, monkeypatch):
     model, x, broken = layer(), tokens(3, 272), mock.Mock(side_effect=RuntimeError("no C compiler"))
     monkeypatch.setattr(outside_graphs, "linear", broken)
-    with pytest.warns(UserWarning, match="expanded from now on.*no C compiler"):
+    with pytest.warns(UserWarning, match="high precision from now on.*no C compiler"):
         got = model(x)
-    assert torch.equal(got, model(x)) and torch.equal(got, model.train()(x)) and broken.call_count == 1
+    assert torch.equal(got, model(x)) and torch.equal(got, expanded(model, x)) and broken.call_count == 1
+
+
+def test_elsewhere_only_the_weights_are_rounded(counts):
+    model, x = layer(), tokens(3, 272)
+    assert torch.equal(model(x), F.linear(x, model.weight, model.bias)) and counts.keys() == {"dequantize"}
+
+
+@pytest.mark.parametrize(("family", "sizes"), [("qwen3_moe", QWEN), ("gpt_oss", GPT_OSS)], ids=["qwen", "gpt-oss"])
+@pytest.mark.parametrize(
+    ("implementation", "count", "experts"), [("batched_mm", 1, 2), ("eager", 1, 2), ("batched_mm", 9, 8)]
+)
+def test_elsewhere_only_chosen_experts_are_expanded(counts, monkeypatch, family, sizes, implementation, count, experts):
+    model = language_model(family, torch.bfloat16, **sizes)
+    model.set_experts_implementation(implementation)
+    stack = quantize_weights(model.model.layers[0].mlp).experts
+    inputs = tokens(count, 64), torch.rand(count, 8).topk(2).indices, tokens(count, 2)
+    with torch.enable_grad():  # under which whole stacks are
+        want = stack(*inputs)
+    monkeypatch.setattr(ops, "dequantize", spy := mock.Mock(wraps=ops.dequantize))
+    assert torch.equal(stack(*inputs), want) and counts.keys() == {"dequantize"}
+    one_expert = stack.gate_up_proj_fp8[0].numel() + stack.down_proj_fp8[0].numel()
+    assert sum(call.args[0].numel() for call in spy.call_args_list) == experts * one_expert
+
+
+@pytest.mark.parametrize(
+    ("settings", "in_fp8"),
+    [
+        ({"backend": "fp8"}, True),
+        ({"backend": "fp8", "mode": None, "options": {"fp8.strict": True}}, True),
+        ({"backend": "fp8", "mode": None, "options": {"fp8.skip": ["o_proj"]}}, False),
+        ({"backend": "inductor"}, False),
+        (None, False),
+    ],
+    ids=str,
+)
+def test_generate_reads_its_prompt_in_fp8_only_if_it_was_given_the_backend(counts, settings, in_fp8):
+    model, ids = language_model("qwen3_moe", torch.bfloat16, **QWEN).eval(), torch.randint(1, 96, (1, 21))
+    model.set_experts_implementation("grouped_mm")
+    quantize_weights(model.model.layers)
+    config = settings and pytest.importorskip("transformers").CompileConfig(**settings)
+    asked = {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True, "compile_config": config}
+    got = model.generate(ids, cache_implementation="static", **asked).logits[0]
+    assert counts == ({"linear": 4, "grouped": 2} if in_fp8 else {"dequantize": 6}) and not prompts.WANTS_FP8.get()
+    assert error(got, model(ids).logits[:, -1]) < (0.08 if in_fp8 else 0.01)
 
 
 @pytest.mark.parametrize("width", [48, 1040])
