@@ -18,6 +18,7 @@ from fp8_inductor.kernels.cards.tuning import Tile
 from fp8_inductor.kernels.codegen.program import Extent, LaunchConfig, Launcher, ceil_div, is_static
 from fp8_inductor.kernels.codegen.signature import launch_fixed
 from fp8_inductor.kernels.formats import BLOCK, Block
+from fp8_inductor.kernels.matmul.streaming import one_token_product
 from fp8_inductor.kernels.matmul.table import Kernel, Picker, Problem
 from fp8_inductor.kernels.triton_or_stub import tl, triton
 
@@ -112,7 +113,11 @@ def streamed_experts(
             result = expert_product(tokens, row_ok, weights, blocks, K, DEPTH, FAST) * row_scale
         else:
             column_scale = tl.load(b_scales + channel * B_STEP + expert * (1 - B_STEP))[None, :]
-            result = expert_product(tokens, row_ok, weights, None, K, DEPTH, FAST) * column_scale * row_scale
+            if ROWS == 1:
+                total = one_token_product(tokens, weights, K, DEPTH)
+            else:
+                total = expert_product(tokens, row_ok, weights, None, K, DEPTH, FAST)
+            result = total * column_scale * row_scale
         if bias is not None:
             result += tl.load(bias + channel).to(tl.float32)[None, :]
         tl.store(out + row * N + column[None, :], result, row_ok & (column[None, :] < N))

@@ -16,6 +16,18 @@ from fp8_inductor.kernels.triton_or_stub import tl, triton
 
 
 @triton.jit
+def one_token_product(a: tl.tensor, b: tl.tensor, K: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
+    # As `pointer_product`, in fp32 and without tensor cores. A program then needs only a few of the weight's rows.
+    total = tl.zeros((b.shape[0], DEPTH), tl.float32)
+    for k in range(0, K, DEPTH):
+        inner = k + tl.arange(0, DEPTH)[None, :]
+        inner_ok = (inner < K) | (K % DEPTH == 0)
+        weights = tl.load(b + inner, inner_ok, other=0.0, eviction_policy="evict_first")
+        total += weights.to(tl.float32) * tl.load(a + inner, inner_ok, other=0.0).to(tl.float32)
+    return tl.sum(total, 1)[None, :]
+
+
+@triton.jit
 def streaming_matmul(
     outs: tl.tuple, a: tl.tensor, a_scales: tl.tensor, linears: tl.tuple, tokens: tl.tensor, K: tl.constexpr,
     EDGES: tl.constexpr, A_STEP: tl.constexpr, B_STEP: tl.constexpr,
@@ -37,7 +49,11 @@ def streaming_matmul(
     # Loaded first, so that their latency passes during the loop.
     row_scale = tl.load(a_scales + row * A_STEP, row < tokens)
     column_scale = tl.load(linear[1] + channel * B_STEP)[None, :]
-    total = pointer_product(a + row * PITCH, row < tokens, linear[0] + channel.to(tl.int64)[:, None] * K, K, DEPTH)
+    inputs, weights = a + row * PITCH, linear[0] + channel.to(tl.int64)[:, None] * K
+    if ROWS == 1:
+        total = one_token_product(inputs, weights, K, DEPTH)
+    else:
+        total = pointer_product(inputs, row < tokens, weights, K, DEPTH)
     result = total * column_scale * row_scale
     if len(linear) == 3:
         result += tl.load(linear[2] + channel).to(tl.float32)[None, :]
