@@ -8,7 +8,7 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fp8_inductor.internals import detect_fake_mode, enable_python_dispatcher
-from fp8_inductor.passes.graph.nodes import CONVERT, value
+from fp8_inductor.passes.graph.nodes import CONVERT, aten, shape, value
 
 # Keys of a node's meta, which follows it into the forward and backward graphs.
 RULE = "fp8_rule"  # why the node was added, for the diff to print
@@ -48,3 +48,7 @@ class Builder:
 
 def as_fp32(build: Builder, node: fx.Node) -> fx.Node:
     return node if value(node).dtype == torch.float32 else build(CONVERT, node, torch.float32)
+
+
+def sizes_of(build: Builder, node: fx.Node) -> list[int | fx.Node]:
+    return [n if isinstance(n, int) else build(aten.sym_size.int, node, d) for d, n in enumerate(shape(node))]

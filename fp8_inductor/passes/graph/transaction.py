@@ -39,3 +39,10 @@ def transaction(graph: fx.Graph) -> Iterator[None]:
             earlier.append(later)
         raise
     graph.eliminate_dead_code(lambda node: node in before and _must_stay(node))
+
+
+def leave_out(term: fx.Node) -> None:
+    """Takes a term out of the sum that is its only user."""
+    (total,) = term.users
+    total.replace_all_uses_with(next(other for other in total.all_input_nodes if other is not term))
+    detach(total)

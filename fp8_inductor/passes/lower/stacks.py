@@ -12,9 +12,8 @@ import math
 import torch
 from torch import fx
 
-from fp8_inductor.passes.graph.builder import Builder
+from fp8_inductor.passes.graph.builder import Builder, sizes_of
 from fp8_inductor.passes.graph.nodes import RESHAPES, argument, aten, is_backward, permutation, same, shape, value
-from fp8_inductor.passes.rewrite.casts import sizes_of
 
 
 def _chain(cat: fx.Node) -> list[fx.Node]:

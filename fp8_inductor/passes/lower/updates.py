@@ -22,6 +22,7 @@ from fp8_inductor.kernels.matmul import summed, table
 from fp8_inductor.passes.graph.builder import Builder
 from fp8_inductor.passes.graph.nodes import (
     RESHAPES,
+    argument,
     aten,
     depends_on_data,
     extent,
@@ -32,11 +33,10 @@ from fp8_inductor.passes.graph.nodes import (
     size_exprs,
     value,
 )
-from fp8_inductor.passes.graph.transaction import transaction
+from fp8_inductor.passes.graph.transaction import leave_out, transaction
 from fp8_inductor.passes.lower.choose import KERNEL, arguments, problem_of
 from fp8_inductor.passes.match.siblings import MOST_SIBLINGS, is_sum
 from fp8_inductor.passes.plan import cost
-from fp8_inductor.passes.rewrite.joining import leave_out
 
 _DTYPE = torch.bfloat16  # a factor cannot make its thin operand overflow, as it could in fp16
 _HIGHEST_RANK = 128
@@ -60,7 +60,7 @@ def _term(added: fx.Node, total: fx.Node) -> _Term:
         converts = is_rounding(node) and value(node).dtype in (_DTYPE, torch.float32)
         if not (scales or converts or node.target in RESHAPES):
             return _Term(added, node, factor)
-        factor *= node.args[1] if scales else 1  # type: ignore[operator]
+        factor *= argument(node, 1) if scales else 1
         node, user = first_input(node), node
     return _Term(added, total, factor)  # Something else needs it, so it must not pass for a matmul.
 

@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from fp8_inductor.internals import FakeTensor, TorchDispatchMode, enable_python_dispatcher, tree_leaves
+from fp8_inductor.internals import FakeTensor, TorchDispatchMode, enable_python_dispatcher, tree_leaves, tree_map_only
 from fp8_inductor.passes.graph.inputs import Input
 from fp8_inductor.passes.graph.nodes import argument, size_expr
 from fp8_inductor.passes.masks.arithmetic import name_of
@@ -112,7 +112,7 @@ class _Formulas(TorchDispatchMode):  # type: ignore[misc]
         args = args[1:] if name in IGNORE_THEIR_INPUT else args
         if not all(is_plain(each) and self.of(each) for each in _tensors((args, kwargs))):
             return None
-        args, kwargs = fx.node.map_aggregate((args, kwargs), lambda x: self.of(x) if isinstance(x, Tensor) else x)
+        args, kwargs = tree_map_only(Tensor, self.of, (args, kwargs))
         return Formula(out.shape, out.dtype, lambda path, index: RULES[name](out, path, index, *args, **kwargs))
 
 

@@ -9,7 +9,7 @@ from torch import fx
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.formats import Format
 from fp8_inductor.passes.bound import ProofEmitter
-from fp8_inductor.passes.graph.builder import Builder, as_fp32
+from fp8_inductor.passes.graph.builder import Builder, as_fp32, sizes_of
 from fp8_inductor.passes.graph.nodes import aten, same, shape, value
 from fp8_inductor.passes.match.linears import Matrix
 from fp8_inductor.passes.plan.scales import Scale
@@ -20,10 +20,6 @@ class Operand:
     data: fx.Node
     scale: fx.Node
     format: Format
-
-
-def sizes_of(build: Builder, node: fx.Node) -> list[int | fx.Node]:
-    return [n if isinstance(n, int) else build(aten.sym_size.int, node, d) for d, n in enumerate(shape(node))]
 
 
 def swap(build: Builder, node: fx.Node) -> fx.Node:

@@ -10,7 +10,7 @@ from fp8_inductor.internals import enable_python_dispatcher
 from fp8_inductor.kernels import ops
 from fp8_inductor.passes.graph.builder import Builder, fake_mode
 from fp8_inductor.passes.graph.nodes import CONVERT, aten, first_input, is_backward, is_rounding, value
-from fp8_inductor.passes.graph.transaction import detach
+from fp8_inductor.passes.graph.transaction import leave_out
 from fp8_inductor.passes.match.siblings import as_term, takes_any_strides, views_and_readers
 
 
@@ -61,13 +61,6 @@ def results(
         fits = any(kept) == all(kept) and all(map(takes_any_strides, users)) and _restrided_views(old, part)
         chosen.append(part if fits else build(aten.clone.default, part, memory_format=torch.contiguous_format))
     return chosen
-
-
-def leave_out(term: fx.Node) -> None:
-    """Takes a term out of the sum that is its only user."""
-    (total,) = term.users
-    total.replace_all_uses_with(next(other for other in total.all_input_nodes if other is not term))
-    detach(total)
 
 
 def add_up(matmuls: Sequence[fx.Node]) -> None:

@@ -1,13 +1,11 @@
 """What attention becomes once its mask is proven, by hand and in whole models, and what the report says."""
 
-import functools
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.checkpoint import checkpoint
 
 import fp8_inductor
 from fp8_inductor.passes.masks import dropping
@@ -126,8 +124,7 @@ def language_model(family, **sizes):
 def test_a_whole_model_trains_on_the_causal_kernel(device, checkpointed):
     model, ids = language_model("mistral", sliding_window=64), torch.randint(320, (2, 40))
     if checkpointed:
-        layer = model.model.layers[0]
-        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+        model.gradient_checkpointing_enable({"use_reentrant": False})
         torch._dynamo.mark_dynamic(ids, 1)
     weight = model.model.layers[0].self_attn.k_proj.weight
     got, want = (
