@@ -110,7 +110,7 @@ class Deferred(Tensor):
         return _on_values(func, args, kwargs) if result is None else result
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _on_values(func, args, kwargs)
 
 
@@ -237,7 +237,7 @@ def defer(layer: Any, name: str, reader: FrameType) -> Tensor | None:
     held = getattr(layer, name + "_fp8")
     if torch.is_grad_enabled() or not (held.dim() == 3 or _runs_in_fp8(held, layer.weight_dtype)):
         return None
-    if not reader.f_code.co_name.endswith("forward") or reader.f_locals.get("self") is not layer:
+    if not reader.f_code.co_name.endswith("forward") or id(reader.f_locals.get("self")) != id(layer):
         return None
     if dispatch_modes() or functorch_is_active() or torch.jit.is_tracing():  # which would not see our kernels
         return None

@@ -94,7 +94,7 @@ def test_cast_gradient(where, with_powers):
     powers = reference.softmax_rows(grad, target, 1100, 1.0, 0.0, False, True)[-1]
     grad[2:4], factor = 0, torch.tensor([1e-3, -1e-2, 3e-9, 0.0, 0.0])
     rest = (powers, factor) if with_powers else (None, None)
-    data, scale = assert_as_reference("cast_gradient", grad, -0.5, target, *rest)
+    data, _ = assert_as_reference("cast_gradient", grad, -0.5, target, *rest)
     assert torch.equal(data[2].float(), powers[2].float() * with_powers) and not data[3].float().any()
     grad[0, 1099], grad[1, 5] = torch.inf, torch.nan
     assert chunked.cast_gradient(grad, 1.0, target, *rest)[1].isfinite().tolist() == [False, False, True, True, True]

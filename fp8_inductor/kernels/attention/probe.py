@@ -25,7 +25,8 @@ def prepared(
 ) -> tuple[EagerLauncher, list[torch.Tensor]]:
     """What launches an op on Q, K and V, and the tensors that it then fills."""
     query, key, _ = operands
-    sizes = Sizes(*query.shape[:2], key.size(1), query.size(2), *key.shape[2:])
+    (batch, heads, queries, width), (_, key_heads, keys, _) = query.shape, key.shape
+    sizes = Sizes(batch, heads, key_heads, queries, keys, width)
     sources = [producers.loaded(number, each.shape) for number, each in enumerate(operands)]
     launcher = EagerLauncher(query.device, specializes=True)
     return launcher, launch.run(

@@ -27,7 +27,7 @@ class Index(NamedTuple):
     axis: Axis
     size: Extent
     start: Extent = 0
-    count: int = 0  # of the columns at hand
+    taken: int = 0  # the number of columns at hand
 
 
 # For each dim of a tensor, the indices that it merges, outermost first. A dim that is broadcast has none.
@@ -104,7 +104,7 @@ class _Writer:
         terms, mask = {}, ""
         for dim, stride in zip(place, self.signature.launcher.layout(self.inputs[number]).strides, strict=True):
             for index in reversed(dim):
-                own = f"tl.arange(0, {index.count})[None, :].to(tl.int64)" if index.count else index.axis
+                own = f"tl.arange(0, {index.taken})[None, :].to(tl.int64)" if index.taken else index.axis
                 at = own if index.start == 0 else f"({own} + {self.extent(index.start)})"
                 terms[index.axis] = f"{at} * {self.extent(stride)}"
                 if index.axis == "token":

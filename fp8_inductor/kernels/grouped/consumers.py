@@ -1,7 +1,7 @@
 """The two groups of four warps that multiply, in Gluon. `producers` tells them of each tile and loads its operands.
 
 They share each tile, in alternate bands of 64 rows, and skip those past its end. While one promotes its partial sums,
-the other has the tensor cores. Or they take whole tiles in turn, so that one's stores are hidden behind the other's sums.
+the other has the tensor cores. Or they take whole tiles in turn, which hides one's stores behind the other's sums.
 """
 
 from __future__ import annotations

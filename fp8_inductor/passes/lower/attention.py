@@ -10,7 +10,7 @@ from fp8_inductor.kernels.attention.casts import Sizes
 from fp8_inductor.kernels.attention.ops import attention
 from fp8_inductor.kernels.codegen.program import Launcher
 from fp8_inductor.passes.graph.nodes import argument, extent, hint, shape, value
-from fp8_inductor.passes.lower.heads import producer_of
+from fp8_inductor.passes.lower.attention_inputs import producer_of
 
 
 def kernel_for(node: fx.Node) -> tuple[Callable[[Sequence[Any], Launcher], list[Any]], list[fx.Node], list[fx.Node]]:

@@ -18,6 +18,7 @@ from fp8_inductor.passes.graph.nodes import (
     CONVERT,
     RESHAPES,
     Size,
+    argument,
     aten,
     extent,
     first_input,
@@ -62,7 +63,7 @@ def is_alternation(node: fx.Node) -> bool:
     """The even or odd columns of a grouped matmul's bf16 result, as `slice_first` leaves them. They load in pairs."""
     if node.target is not aten.slice.Tensor or RULE not in node.meta or len(node.args) != 5 or len(shape(node)) != 2:
         return False
-    source, (dim, start, _, step) = first_input(node), node.args[1:]
+    source, (dim, start, _, step) = first_input(node), (argument(node, i) for i in range(1, 5))
     is_half = dim in (1, -1) and start in (0, 1) and step == 2 and same(2 * shape(node)[1], shape(source)[1])
     is_stored = not is_pointwise(source) and not is_view(source) and value(source).is_contiguous()
     return is_half and is_stored and value(node).dtype == torch.bfloat16

@@ -1,8 +1,8 @@
 """Matches the loss behind an output head, by what it takes from each token's logits and not by its spelling.
 
 The logits y may be scaled or capped to z, regrouped and sliced, and have a number for each token subtracted. Whatever
-the graph then takes of them, as a maximum, a sum, a sum of exponentials or the target's entry, follows from one kernel's
-`Statistics`. The rest of a loss, such as its mask, its mean and its z-loss, is on those numbers and stays as it is.
+the graph then takes of them, as a maximum, a sum, a sum of exponentials or the target's entry, follows from one
+kernel's `Statistics`. The rest of a loss, such as its mask, mean and z-loss, is on those numbers and stays as it is.
 """
 
 from dataclasses import dataclass, field, replace
@@ -107,7 +107,7 @@ def _step(node: fx.Node, source: fx.Node, wides: dict[fx.Node, Wide]) -> Wide | 
             return wide
         cut = tokens.cut_of(node, wide.dim)
         offsets = tuple(Formula("cut", (each, cut)) if isinstance(each, Formula) else each for each in wide.offsets)
-        return cut and replace(wide, cuts=(*wide.cuts, cut), offsets=offsets)
+        return replace(wide, cuts=(*wide.cuts, cut), offsets=offsets) if cut else None
     if node.kwargs or len(node.args) > 2 or not tokens.has_sizes(node, shape(source)):
         return None
     left, right = node.args[0], node.args[-1]
@@ -144,13 +144,14 @@ def _counts_rows(node: Any, rows: Any) -> bool:
 def target_of(node: fx.Node, dim: int) -> fx.Node | None:
     """The index with which a node reads or writes one word of each token, as `gather` and `[arange(n), y]` do."""
     wide, name = first_input(node), op(node)
+    index: Any
     if name in ("index", "index_put"):
         rows, index = pair if len(pair := argument(node, 1)) == len(shape(wide)) == 2 else (None, None)
         is_each = dim == -1 and _counts_rows(rows, shape(wide)[0]) and is_tensor(index)
         return index if is_each and tokens.has_sizes(index, shape(wide)[:1]) and value(index).itemsize > 1 else None
     if name not in ("gather", "scatter", "scatter_add") or (argument(node, 1) - dim) % len(shape(wide)):
         return None
-    index: fx.Node = argument(node, 2)  # type: ignore[no-redef]
+    index = argument(node, 2)
     return index if tokens.has_sizes(index, tokens.token_sizes(wide, dim)) else None
 
 

@@ -53,7 +53,7 @@ def expert_bias(matmul: fx.Node, groups: Size) -> ExpertBias | None:
         return None
     (rows,) = (node for node in total.all_input_nodes if node is not matmul)
     gather, counted = gather_of(rows), _counted(argument(matmul, 2, "offs"), groups)
-    if not (gather and counted and (sort := sort_behind(_unclamped(flat(gather.index), groups)))):
+    if not (gather and counted and (sort := sort_behind(_unclamped(flat(gather.rows), groups)))):
         return None
     sizes = [*shape(gather.source), *shape(rows)], [groups, shape(matmul)[1], *shape(matmul)]
     fits = len(sizes[0]) == 4 and all(map(same, *sizes)) and value(rows).dtype == value(matmul).dtype

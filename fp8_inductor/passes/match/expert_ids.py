@@ -27,7 +27,7 @@ def sort_behind(ids: fx.Node) -> fx.Node | None:
     """The ascending sort whose values these are."""
     ids = flat(ids)
     sort = sort_of(ids, 0)
-    if (gather := gather_of(ids)) and (route := route_of(gather.index)) and route == Route(route.order):
+    if (gather := gather_of(ids)) and (route := route_of(gather.rows)) and route == Route(route.order):
         sort = route.order and first_input(route.order)
         sort = sort if sort and flat(first_input(sort)) is flat(gather.source) else None
     return sort if sort and is_ascending(sort) else None

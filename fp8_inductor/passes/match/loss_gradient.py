@@ -3,8 +3,8 @@
     gradient = powers * a + one_hot(target) * b + c + gain * own
 
 a, b and c are numbers for each token, `powers` are the forward kernel's, and `own` is a gradient that the graph is
-handed for logits that it returns. Under a cap, the first two terms each hold its slope. Nothing is assumed of autograd's
-formulas: a gradient of any other form is not matched.
+handed for logits that it returns. Under a cap, the first two terms each hold its slope. Nothing is assumed of
+autograd's formulas: a gradient of any other form is not matched.
 """
 
 from dataclasses import dataclass, field

@@ -1,11 +1,23 @@
 """Finds batched matmuls in which each row meets one matrix of a stored stack: `bmm(stack[experts], x[..., None])`."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import fx
 
-from fp8_inductor.passes.graph.nodes import ALIASES, RESHAPES, aten, extent, first_input, is_reshape, same, shape, value
+from fp8_inductor.passes.graph.nodes import (
+    ALIASES,
+    RESHAPES,
+    argument,
+    aten,
+    extent,
+    first_input,
+    is_reshape,
+    same,
+    shape,
+    value,
+)
 from fp8_inductor.passes.match.linears import Linear, Matrix, operands, stored_weight
 
 _SAME_VALUES = RESHAPES | ALIASES | {aten.expand.default, aten.clone.default}
@@ -33,7 +45,7 @@ def _turned_back(matrix: Matrix) -> Matrix:
     node = matrix.node
     if node.target in _SAME_VALUES and _same_shape(shape(node), shape(first_input(node))):
         return _turned_back(replace(matrix, node=first_input(node)))
-    if node.target is aten.permute.default and [dim % 3 for dim in node.args[1]] == [0, 2, 1]:  # type: ignore
+    if node.target is aten.permute.default and [dim % 3 for dim in argument(node, 1)] == [0, 2, 1]:
         return _turned_back(Matrix(first_input(node), not matrix.transposed))
     return matrix
 
@@ -42,9 +54,9 @@ def _pick(node: fx.Node) -> tuple[fx.Node, fx.Node] | None:
     """The stack and the vector of indices, if `node` is `stack[indices]`."""
     inputs = node.all_input_nodes
     if node.target is aten.index.Tensor:
-        along_first = list(node.args[1]) == inputs[1:2]  # type: ignore[arg-type]
+        along_first = list(argument(node, 1)) == inputs[1:2]
     else:
-        along_first = node.target is aten.index_select.default and node.args[1] == 0
+        along_first = node.target is aten.index_select.default and argument(node, 1) == 0
     if not along_first or len(inputs) != 2:
         return None
     stack, indices = map(value, inputs)
@@ -75,7 +87,7 @@ def as_picked(linear: Linear) -> Picked | None:
     if not (pick := _pick(chosen.node)) or not isinstance(width := extent(linear.input.columns), int):
         return None
     tokens, repeats = _before_repeating(linear.input.node, width)
-    parts = vars(linear) | {"weight": Matrix(pick[0], chosen.transposed)}
+    parts: dict[str, Any] = vars(linear) | {"weight": Matrix(pick[0], chosen.transposed)}
     picked = Picked(**parts, experts=pick[1], tokens=tokens, repeats=repeats)
     return picked if stored_weight(picked) else None
 

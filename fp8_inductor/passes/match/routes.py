@@ -65,17 +65,17 @@ class Route:
 
 
 class Gather(NamedTuple):
-    """source[index], of a vector or a matrix. The index is read flat."""
+    """source[rows], of a vector or a matrix. The index is read flat."""
 
     source: fx.Node
-    index: fx.Node
+    rows: fx.Node
 
 
 class Scatter(NamedTuple):
-    """base[index] = values, or +=, of a vector or a matrix. The index is read flat."""
+    """base[rows] = values, or +=, of a vector or a matrix. The index is read flat."""
 
     base: fx.Node
-    index: fx.Node
+    rows: fx.Node
     values: fx.Node
     adds: bool
 
@@ -157,7 +157,7 @@ def gather_of(node: fx.Node) -> Gather | None:
     if node.target not in (aten.index.Tensor, aten.index_select.default, aten.gather.default):
         return None
     index = _row_index(node, first_input(node))
-    return index and Gather(first_input(node), index)
+    return Gather(first_input(node), index) if index else None
 
 
 def scatter_of(node: fx.Node) -> Scatter | None:
@@ -209,10 +209,10 @@ def route_of(index: fx.Node) -> Route | None:
         route, times = route_of(first_input(index)), repeats_in(shape(first_input(index)), shape(index))
         return route.repeated(times) if route and times and route.order is None else None
     if (gather := gather_of(index)) and len(shape(gather.source)) == 1:
-        outer, inner = route_of(gather.source), route_into(gather.source, gather.index)
+        outer, inner = route_of(gather.source), route_into(gather.source, gather.rows)
         return outer and inner and outer.at(inner)
     if (scatter := scatter_of(index)) and len(shape(index)) == 1 and (not scatter.adds or is_zeros(scatter.base)):
-        outer, inner = route_of(scatter.values), route_into(scatter.base, scatter.index)
+        outer, inner = route_of(scatter.values), route_into(scatter.base, scatter.rows)
         return outer.at(inner.back) if outer and inner and inner.is_permutation else None
     return None
 

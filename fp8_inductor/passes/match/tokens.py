@@ -1,6 +1,6 @@
 """Follows the tokens of a tensor of logits through views and slices, and writes formulas with one value for each.
 
-A *wide* tensor has a dim for the vocabulary, and its other dims count tokens. A *narrow* one is constant along that dim.
+A *wide* tensor has a dim for the vocabulary, and its other dims count tokens. A *narrow* one is constant along it.
 """
 
 from __future__ import annotations
@@ -107,7 +107,7 @@ def flat_identity(node: Any) -> Hashable:
     if not isinstance(node, fx.Node):
         return node  # type: ignore[no-any-return]
     if op(node) == "scalar_tensor" and not isinstance(node.args[0], fx.Node):
-        return node.args[0], value(node).dtype
+        return argument(node, 0), value(node).dtype
     is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
     if is_pointwise(node) and not is_random and not node.kwargs:
         tensors = [each for each in node.all_input_nodes if is_tensor(each) and shape(each)]

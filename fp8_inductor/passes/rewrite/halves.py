@@ -67,7 +67,9 @@ def _replayed(build: Builder, steps: list[fx.Node], start: fx.Node) -> fx.Node:
     return start
 
 
-def _columns(dim: Any, start: Any, stop: Any, step: Any, width: Any) -> range | None:
+def _columns(node: fx.Node, first: int, width: Any) -> range | None:
+    """Those that a slice or a scatter names by its arguments from `first` on."""
+    dim, start, stop, step = (argument(node, first + i) for i in range(4))
     is_known = isinstance(extent(width), int) and all(isinstance(n, int | None) for n in (start, stop, step))
     return range(int(width))[start:stop:step] if is_known and dim in (1, -1) else None
 
@@ -78,7 +80,7 @@ def _slice_of(node: fx.Node) -> tuple[fx.Node, range] | None:
         return None
     if node.target is aten.slice.Tensor:
         source = first_input(node)
-        columns = _columns(*(argument(node, i) for i in range(1, 5)), shape(source)[1])
+        columns = _columns(node, 1, shape(source)[1])
         return (source, columns) if columns else None
     if op(node) != "getitem" or op(split := first_input(node)) not in SPLIT_OPS - {"unbind"}:
         return None
@@ -103,7 +105,7 @@ def _placed(node: Any) -> tuple[range | None, Any]:
         node = only_matrix(node)
     if op(node) != "slice_scatter" or not is_zeros(node.args[0]):
         return None, None
-    return _columns(*(argument(node, i) for i in range(2, 6)), shape(node)[1]), node.args[1]
+    return _columns(node, 2, shape(node)[1]), node.args[1]
 
 
 def _halves(node: fx.Node) -> _Halves | None:

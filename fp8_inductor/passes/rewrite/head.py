@@ -154,7 +154,7 @@ class _HeadRewriter:
         return total if dtype == torch.float32 else build(CONVERT, total, dtype)
 
     def _wgrad(self, matmul: Matmul, grad: _Gradient) -> fx.Node:
-        """Each token's factor is split. Its exponent shifts the gradient's bytes, and its mantissa goes on the input."""
+        """The exponent of each token's factor shifts the gradient's bytes, and its mantissa goes on the input."""
         build = Builder(matmul.node, "cast input")
         x = _node_of(build, token_matrix(build, self.linear, self.linear.input))
         bits = build(aten.bitwise_and.Scalar, build(aten.view.dtype, grad.factor, torch.int32), EXPONENT_MASK)

@@ -87,7 +87,7 @@ class Routes:
         if (gather := gather_of(node)) and len(shape(gather.source)) == 2:
             own = route_into(*gather)
             both = own and own.at(route)
-            return both and (gather.source, both)
+            return (gather.source, both) if both else None
         return None
 
     def operands(self, node: fx.Node, route: Route) -> dict[fx.Node, Route] | None:
@@ -110,7 +110,7 @@ class Routes:
             return True
         if depth and (further := self.behind(node, route)):
             return self.is_cheap(*further, depth - 1)
-        operands = self.operands(node, route) if depth else None
+        operands = (self.operands(node, route) if depth else None) or {}
         return bool(operands) and all(is_one_row(n) or self.is_cheap(n, r, depth - 1) for n, r in operands.items())
 
     def rows(self, build: Builder, node: fx.Node, route: Route) -> fx.Node:

@@ -84,7 +84,7 @@ def _scaled(columns: Index, factor: float) -> Index:
 
 
 def _can_halve(columns: Index) -> bool:
-    return columns.count >= 4 and all(each % 2 == 0 for each in columns[1:])
+    return columns.taken >= 4 and all(each % 2 == 0 for each in columns[1:])
 
 
 def _parity(node: fx.Node, first: int) -> int | None:
@@ -172,11 +172,11 @@ class _Walk:
             return self._shifted(first_input(whole), dim, start, place)
         if whole.target is not aten.var_mean.correction or not (parts := self._whole_row(whole, place)):
             return None
-        mean, correction = self._total(parts, 1 / self.width), whole.kwargs.get("correction")
+        mean, correction = self._total(parts, 1 / self.width), argument(whole, 2, "correction")
         if number == 1:
             return mean
         squares = [Step("mul", (Step("sub", (part, mean)),) * 2) for part in parts]
-        return self._total(squares, 1 / (self.width - (1 if correction is None else correction)))  # type: ignore[operator]
+        return self._total(squares, 1 / (self.width - (1 if correction is None else correction)))
 
     def _whole_row(self, reduction: fx.Node, place: Place) -> list[Step]:
         """The halves of what a reduction over one head's columns reads, or none if it is any other."""
@@ -200,10 +200,10 @@ class _Walk:
 
     def _every_other(self, source: fx.Node, place: Place, first: int) -> Step | None:
         """Of a tensor that is a reshape of one with twice the columns."""
-        if not (columns := _sole(place, -1, "column")) or columns.count * 2 > self.width:
+        if not (columns := _sole(place, -1, "column")) or columns.taken * 2 > self.width:
             return None
         wider = _regrouped(_with(place, -1, _scaled(columns, 2)), _sizes(source))
-        return self.once("every_other", (self.at(source, wider),), (columns.count, first)) if wider else None
+        return self.once("every_other", (self.at(source, wider),), (columns.taken, first)) if wider else None
 
     def _slice(self, node: fx.Node, place: Place) -> Step | None:
         source = first_input(node)
@@ -226,14 +226,14 @@ class _Walk:
             return None
         if (narrower := _regrouped(_with(place, -1, _scaled(columns, 0.5)), _sizes(even))) is None:
             return None
-        return Step("interleave", (self.at(even, narrower), self.at(odd, narrower)), columns.count // 2)
+        return Step("interleave", (self.at(even, narrower), self.at(odd, narrower)), columns.taken // 2)
 
     def _stacked(self, pairs: fx.Node, place: Place) -> Step | None:
         """`torch.stack([even, odd], -1).flatten(-2)`"""
-        pieces = argument(pairs, 0) if op(pairs) == "cat" else ()
+        pieces: Any = argument(pairs, 0) if op(pairs) == "cat" else ()
         if len(pieces) != 2 or _sizes(pairs)[-1] != 2 or not all(_is_loadable(p, pairs) for p in pieces):
             return None
-        return self._interleaved(*pieces, place) if _sizes(pieces[0])[-1] == 1 else None
+        return self._interleaved(pieces[0], pieces[1], place) if _sizes(pieces[0])[-1] == 1 else None
 
     def _scattered(self, node: fx.Node, place: Place) -> Step | None:
         """`x[..., 0::2] = even; x[..., 1::2] = odd`, in either order."""
@@ -257,7 +257,7 @@ class _Walk:
                 result = Step("seam", (result, step), -start) if result else step
             elif not isinstance(size, int):
                 return None
-            elif 0 <= start <= size - index.count:
+            elif 0 <= start <= size - index.taken:
                 return self.at(piece, within)
             start -= size
         return result
