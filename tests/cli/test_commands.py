@@ -161,13 +161,14 @@ def test_a_transformers_folder(cli):
     config = transformers.LlamaConfig(num_hidden_layers=1, vocab_size=320, **sizes)
     config.save_pretrained("llama")
     rows = linears(cli("explain", "llama", "--batch", 3, "--seq", 40, "--train", "--json", "--require", "*_proj"))
-    assert [row["shape"][0] for row in rows if row["fp8"]] == [120] * 7 and "head" in rows[-1]["reasons"]["wgrad"]
+    assert [row["shape"][0] for row in rows if row["fp8"]] == [120] * 7
+    assert rows[-1]["reasons"] == {"forward": "output head over a vocabulary", "dgrad": "", "wgrad": ""}
     assert "128 positions" in cli("explain", "llama", "--seq", 129, status=2).stderr
     assert "Cannot load llama" in cli("audit", "llama", status=2).stderr
 
     transformers.LlamaForCausalLM(config).save_pretrained("llama")
     result = cli("audit", "llama", "--train", "--seq", 32, "--top", 2)
-    assert "random tokens" in result.stderr and "The worst 2 of 21 matmuls" in result.stdout
+    assert "random tokens" in result.stderr and "The worst 2 of 23 matmuls" in result.stdout
     pasted = shlex.split(result.stdout.splitlines()[-2])
     assert sum(row["fp8"] for row in linears(cli("explain", "llama", *pasted, "--json"))) == 6
 

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fp8_inductor
+from tests.support import rotary
 from tests.support.blocks import store_in_blocks
 
 _NAME = re.compile(r"\b[a-z]+\d+\b")
@@ -96,7 +97,7 @@ class Case:
 
 def load(source):
     """The names that a case's source defines."""
-    scope = {"torch": torch, "F": F, "nn": nn, "checkpoint": checkpoint, "__name__": __name__}
+    scope = {"torch": torch, "F": F, "nn": nn, "checkpoint": checkpoint, "rotary": rotary, "__name__": __name__}
     scope |= {"quantize_weights": fp8_inductor.quantize_weights, "store_in_blocks": store_in_blocks}
     exec(source, scope)
     return scope

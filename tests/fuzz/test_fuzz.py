@@ -13,7 +13,7 @@ from fp8_inductor.kernels.codegen import pointwise
 from fp8_inductor.options import Options
 from fp8_inductor.passes.graph.nodes import op
 from fp8_inductor.passes.lower import domain
-from tests.fuzz import experts, ops, oracle
+from tests.fuzz import attention, experts, losses, ops, oracle, sums
 from tests.fuzz.case import Case, load
 from tests.fuzz.generate import draw
 from tests.fuzz.oracle import check, reductions
@@ -47,8 +47,9 @@ def test_fuzzed_modules_on_a_gpu(first):
 @pytest.mark.slow
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("first", [0, 4])
-def test_fuzzed_expert_blocks(first, where):
-    assert_pass(range(first, first + 4), where, experts.draw)
+@pytest.mark.parametrize("kind", [experts, sums, losses, attention], ids=lambda kind: kind.__name__.rpartition(".")[2])
+def test_fuzzed_blocks_of_one_kind(kind, first, where):
+    assert_pass(range(first, first + 4), where, kind.draw)
 
 
 def traced_ops(function, *inputs):
@@ -76,7 +77,8 @@ def test_the_fuzzer_draws_every_op_that_a_region_takes():
 def test_the_fuzzer_draws_every_option_that_bears_on_numbers():
     elsewhere = {"bounds", "force", "strict", "include", "skip", "tuning_table", "debug"}
     elsewhere.add("cast_before_gather")  # which takes several ranks
-    assert {f"fp8.{name}" for name in vars(Options()).keys() - elsewhere} == ops.OPTIONS.keys()
+    drawn = {*ops.OPTIONS, *attention.draw(0).options} - {"emulate_precision_casts"}
+    assert {f"fp8.{name}" for name in vars(Options()).keys() - elsewhere} == drawn
 
 
 CASE = Case(

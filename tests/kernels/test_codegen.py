@@ -50,6 +50,15 @@ def built(tmp_path_factory):
         yield built
 
 
+# Our grouped ops, and the matmuls of adapters and of attention, which stay out of FP8.
+OTHER_CALLS = {
+    "routed_experts": {"grouped_scaled_mm", "grouped_weight_grad"},
+    "adapted": {"extern_kernels.mm", "extern_kernels.addmm"},
+    "adapted_siblings": {"extern_kernels.mm"},
+    "stacked_heads": {"extern_kernels.bmm"},
+}
+
+
 def kernels(program, prefix):
     return [kernel for kernel in program["kernels"] if kernel["name"].startswith(prefix)]
 
@@ -59,8 +68,8 @@ def test_every_kernel_builds_and_fits_the_card(built, name):
     assert all(kernels(built(name), prefix) for prefix in PROGRAMS[name].kernels)
     assert max(kernel["shared"] for kernel in built(name)["kernels"]) <= SHARED_MEMORY[90]
     # No op is left to run as its reference.
-    adapters = {"extern_kernels.mm", "extern_kernels.addmm"} if name == "adapted" else set()  # which stay out of FP8
-    assert set(built(name)["calls"]) <= {"extern_kernels._scaled_mm", "each_scaled_mm", "block_scaled_mm", *adapters}
+    in_fp8 = {"extern_kernels._scaled_mm", "each_scaled_mm", "block_scaled_mm"}
+    assert set(built(name)["calls"]) - in_fp8 <= OTHER_CALLS.get(name, set())
 
 
 @pytest.mark.parametrize("name", programs(["template", "template_dynamic", "experts"]))

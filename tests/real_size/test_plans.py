@@ -75,7 +75,8 @@ def test_the_plan_is_the_tables_and_is_lowered(layer, run, setting):
     assert bool(MATMUL_KERNELS & set(forward)) == bool(wanted)
     assert bool(MATMUL_KERNELS & set(backward)) == (bool(wanted) and RUNS[run].train)
     experts = "".join(roles for module, roles in wanted.items() if ".experts." in module)
-    assert (forward + backward).count("grouped_scaled_mm") == len(experts)
+    grouped = ("grouped_scaled_mm", "grouped_weight_grad", "fp8_stream_experts")
+    assert sum(kernel in grouped for kernel in forward + backward) == len(experts)
     if wanted and RUNS[run].tokens == 16:
         assert ("fp8_stream" in forward) == (setting != "l40s")
 

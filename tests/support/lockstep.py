@@ -21,7 +21,7 @@ from fp8_inductor.passes.lower import streamed_experts
 from fp8_inductor.passes.lower.choose import KERNEL
 from fp8_inductor.passes.lower.fuse import fuse
 from fp8_inductor.passes.lower.portable import inline
-from tests.support.interpreter import InterpreterLauncher
+from tests.support.attention import Emulating
 from tests.support.running import Run, graphs_run_by
 from tests.support.yardstick import error
 
@@ -193,7 +193,7 @@ def through_kernels(device="cpu", picker=None, in_step=True):
 
         def run(*inputs):
             graphs.matmuls += matmuls
-            launcher = (InterpreterLauncher if device == "cpu" else _GpuLauncher)({}, graphs.sources)
+            launcher = (Emulating if device == "cpu" else _GpuLauncher)({}, graphs.sources)
             if not in_step:
                 return _Kernels(module, graphs, launcher).run(*inputs)
             want = _Reference(plain)

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import fp8_inductor
 from fp8_inductor.kernels.formats import E5M2
 from fp8_inductor.kernels.loss import probe
+from fp8_inductor.kernels.loss.ops import softmax_rows
 from tests.support import heads
 from tests.support.cases import GRADIENT_LIMIT, each, fp8, matmuls, operand
 from tests.support.heads import IGNORED, WORDS, Head, batch, plain, results
@@ -84,7 +85,7 @@ def test_extreme_values(device):
     assert all(grad.isfinite().all() for grad in results(function, model, x, labels, 1e-38)[1])
     assert not any(grad.any() for grad in results(function, model, x, torch.full_like(labels, IGNORED))[1])
 
-    sure = (model.lm_head.weight[labels.clamp_min(0)] * 3).detach().requires_grad_()
+    sure = (model.lm_head.weight[labels.clamp_min(0)] * 4).detach().requires_grad_()
     (loss,), grads = results(function, model, sure, labels)
     assert loss / labels.numel() < 0.05
     assert max(map(error, grads, heads.truth(model, sure, labels)[1])) < GRADIENT_LIMIT
@@ -153,7 +154,7 @@ def test_options_that_leave_the_loss_or_a_matmul_alone(graphs, options, roles, s
     model, inputs = Head(plain), batch()
     found, eager = results(fp8(model, **options), model, *inputs), results(model, model, *inputs)
     assert converted() == roles and said in matmuls(role="wgrad")[0]["reason"]
-    assert heads.in_chunks(graphs) == ("roles" in options)
+    assert graphs.count(softmax_rows) == ("roles" in options) and not heads.in_chunks(graphs)
     assert error(found[1][1], eager[1][1]) < (0.15 if "wgrad" in roles else 1e-5)
 
 

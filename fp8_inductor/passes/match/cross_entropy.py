@@ -66,15 +66,15 @@ class CrossEntropy:
 
 
 def _with_bias(node: fx.Node) -> fx.Node:
-    """A linear adds its bias apart where its input is not contiguous."""
-    end = node
+    """A linear adds its bias apart where its input is not contiguous, and so does an einsum."""
+    end, dim = node, -1
     while len(end.users) == 1:
         (user,) = end.users
         if op(user) == "add" and user.args[0] is end and not user.kwargs and is_float(user.args[1]):
-            return user if tokens.has_sizes(argument(user, 1), shape(end)[-1:]) else node
-        if tokens.moved_dim(user, -1) != -1:
+            return user if dim == -1 and tokens.has_sizes(argument(user, 1), shape(end)[-1:]) else node
+        if (moved := tokens.moved_dim(user, dim)) is None:
             break
-        end = user
+        end, dim = user, moved
     return node
 
 

@@ -120,9 +120,9 @@ def reshaped_from(node: fx.Node) -> fx.Node | None:
 
 def flat(index: fx.Node) -> fx.Node:
     """The earliest tensor with the same entries in the same order."""
-    while is_reshape(index) or (index.target is CONVERT and _are_indices(index, first_input(index))):
-        index = first_input(index)
-    return index
+    if index.target is CONVERT and _are_indices(index, first_input(index)):
+        return flat(first_input(index))
+    return flat(earlier) if (earlier := reshaped_from(index)) else index
 
 
 def _are_indices(*nodes: Any) -> bool:

@@ -11,13 +11,13 @@ from collections.abc import Hashable
 import torch
 from torch import fx
 
-from fp8_inductor.passes.graph.builder import Builder
+from fp8_inductor.passes.graph.builder import Builder, sizes_of
 from fp8_inductor.passes.graph.nodes import RESHAPES, aten, first_input, is_rounding, shape, value
 from fp8_inductor.passes.graph.transaction import REPLACED
 from fp8_inductor.passes.match.gathers import Gather, moved_from
 from fp8_inductor.passes.match.linears import Matrix
 from fp8_inductor.passes.plan.scales import Scale
-from fp8_inductor.passes.rewrite.casts import Caster, Operand, sizes_of
+from fp8_inductor.passes.rewrite.casts import Caster, Operand
 
 
 def _dense(build: Builder, node: fx.Node) -> fx.Node:

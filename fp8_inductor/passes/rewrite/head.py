@@ -23,7 +23,7 @@ from fp8_inductor.kernels.reference import EXPONENT_MASK, SMALLEST_SCALE
 from fp8_inductor.options import Options
 from fp8_inductor.passes.graph.builder import MATMUL, SERVES, Builder, as_fp32
 from fp8_inductor.passes.graph.inputs import Input
-from fp8_inductor.passes.graph.nodes import CONVERT, aten, shape, value
+from fp8_inductor.passes.graph.nodes import CONVERT, aten, op, shape, value
 from fp8_inductor.passes.graph.transaction import detach
 from fp8_inductor.passes.match.cross_entropy import CrossEntropy
 from fp8_inductor.passes.match.linears import MATMULS, Linear, Matmul, Matrix, match
@@ -180,6 +180,10 @@ class _HeadRewriter:
 
 class Heads(Conversion):
     name, subject, targets, leaves_forward = "head", "output heads", MATMULS, True
+
+    def applies(self, waiting: Sequence[fx.Node]) -> bool:
+        names = {op(node) for node in waiting[0].graph.nodes}
+        return "exp" in names and not names.isdisjoint(("gather", "index"))
 
     def match(self, graph: fx.Graph, weights: dict[fx.Node, Input]) -> tuple[list[Linear], list[Linear]]:
         linears = match(graph, weights)

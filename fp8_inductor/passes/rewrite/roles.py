@@ -19,13 +19,13 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.formats import E4M3, Format
-from fp8_inductor.passes.graph.builder import SERVES, Builder
+from fp8_inductor.passes.graph.builder import SERVES, Builder, sizes_of
 from fp8_inductor.passes.graph.nodes import Size, aten, hint, is_backward, is_checkpointed, same, shape, value
 from fp8_inductor.passes.graph.transaction import detach
 from fp8_inductor.passes.match.linears import Linear, Matmul, Matrix, bias, stored_weight
 from fp8_inductor.passes.plan.decision import Decision
 from fp8_inductor.passes.rewrite import joining
-from fp8_inductor.passes.rewrite.casts import Caster, Operand, as_in_memory, sizes_of, swap
+from fp8_inductor.passes.rewrite.casts import Caster, Operand, as_in_memory, swap
 from fp8_inductor.passes.rewrite.gathers import Gatherer
 from fp8_inductor.passes.rewrite.saving import Saving, keep_scale
 from fp8_inductor.passes.rewrite.shapes import ResultShape, token_matrix, weight_matrix, widening

@@ -14,11 +14,21 @@ import torch
 from torch import fx
 
 from fp8_inductor.kernels import ops
-from fp8_inductor.passes.graph.builder import Builder
+from fp8_inductor.passes.graph.builder import Builder, sizes_of
 from fp8_inductor.passes.graph.mutation import mutated_inputs
-from fp8_inductor.passes.graph.nodes import aten, first_input, is_backward, is_pointwise, is_tensor, same, shape, value
+from fp8_inductor.passes.graph.nodes import (
+    CONVERT,
+    HALVES,
+    aten,
+    first_input,
+    is_backward,
+    is_pointwise,
+    is_tensor,
+    same,
+    shape,
+    value,
+)
 from fp8_inductor.passes.match.routes import Route, gather_of, repeats_in, reshaped_from, route_into, same_shape
-from fp8_inductor.passes.rewrite.casts import sizes_of
 
 _DEEPEST = 12
 Routed = tuple[fx.Node, Route]
@@ -31,6 +41,10 @@ def is_narrow(node: fx.Node) -> bool:
 
 def is_one_row(node: fx.Node) -> bool:
     return same(math.prod(shape(node)[:-1]), 1)
+
+
+def _widens(node: fx.Node) -> bool:
+    return node.target is CONVERT and value(node).dtype == torch.float32 and value(first_input(node)).dtype in HALVES
 
 
 def reshaped(build: Builder, node: fx.Node, sizes: list[Any]) -> fx.Node:
@@ -123,6 +137,8 @@ class Routes:
     def _rows(self, build: Builder, node: fx.Node, route: Route) -> fx.Node:
         if route.is_permutation and not is_narrow(node) and self.is_cheap(node, route):
             return self._computed(build, node, route)
+        if route != Route() and _widens(node) and self.may_look_through(node):
+            return build(CONVERT, self.rows(build, first_input(node), route), value(node).dtype)
         matrix = as_matrix(build, node)
         if route == Route():
             return matrix

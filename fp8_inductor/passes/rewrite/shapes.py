@@ -5,10 +5,10 @@ from torch import fx
 
 from fp8_inductor.internals import inductor_config
 from fp8_inductor.kernels.formats import ALIGNMENT
-from fp8_inductor.passes.graph.builder import Builder
+from fp8_inductor.passes.graph.builder import Builder, sizes_of
 from fp8_inductor.passes.graph.nodes import CONVERT, aten, depends_on_data, same, shape, value
 from fp8_inductor.passes.match.linears import GROUPED, Linear, Matmul, Matrix, bias
-from fp8_inductor.passes.rewrite.casts import sizes_of, swap
+from fp8_inductor.passes.rewrite.casts import swap
 
 
 def token_matrix(build: Builder, linear: Linear, matrix: Matrix) -> Matrix:

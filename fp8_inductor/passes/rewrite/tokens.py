@@ -14,12 +14,11 @@ from typing import Any
 from torch import fx
 
 from fp8_inductor.kernels import ops
-from fp8_inductor.passes.graph.builder import Builder, as_fp32
+from fp8_inductor.passes.graph.builder import Builder, as_fp32, sizes_of
 from fp8_inductor.passes.graph.nodes import aten, depends_on_data, first_input, hint, is_rounding, shape
 from fp8_inductor.passes.match.expert_ids import hides_only_unused_rows
 from fp8_inductor.passes.match.measured import measured_rows
 from fp8_inductor.passes.match.routes import count, gather_of, reshaped_from
-from fp8_inductor.passes.rewrite.casts import sizes_of
 from fp8_inductor.passes.rewrite.halves import only_matrix
 from fp8_inductor.passes.rewrite.routes import iota, reshaped
 

@@ -121,6 +121,7 @@ def language_model(family, **sizes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("checkpointed", [False, True])
+@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 def test_a_whole_model_trains_on_the_causal_kernel(device, checkpointed):
     model, ids = language_model("mistral", sliding_window=64), torch.randint(320, (2, 40))
     if checkpointed:

@@ -119,7 +119,13 @@ def test_fusing_changes_only_the_rounding_of_sums(graphs, name):
 
 def test_one_graph_serves_any_number_of_tokens(graphs):
     block, _ = built("clamped")
-    function = compiled(block)
+
+    def forward(*inputs):  # A router would make the weights and the choices from the tokens, and so of their length.
+        for each in inputs:
+            torch._check(each.size(0) == inputs[0].size(0))
+        return block(*inputs)
+
+    function = compiled(forward)
     for tokens in (21, 40):
         inputs = routed(tokens, experts=EXPERTS + 2)
         for each in inputs:
