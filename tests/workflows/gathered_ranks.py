@@ -61,7 +61,6 @@ def sharded(model, mesh, gathered):
 
 def batch(step, rank, mesh):
     """One rank's tokens, and a target that can be learnt. With a gradient for the tokens, all blocks share a graph."""
-    # On a few hundred tokens, rounding alone can take one rank's losses 0.1% apart.
     tokens = TOKENS * ({"cpu": 5, "cuda": 20}[mesh.device_type] if mesh.size() == 1 else 1)
     x = torch.randn(tokens, WIDTH, generator=torch.Generator().manual_seed(step * mesh.size() + rank))
     x = x.to(mesh.device_type).bfloat16().float()
@@ -126,7 +125,8 @@ def matches_plain_fsdp2(mesh, _):
     # Two blocks are gathered twice each. What is not converted takes two bytes an element, with its padding.
     others = 4 * 2 * -(-WIDTH // mesh.size()) * mesh.size() * (1 + HIDDEN * is_left)
     assert mesh.size() == 1 or 0.5 < (traffic[1] - others) / (traffic[0] - others) <= 0.52, traffic
-    losses = [train(model, torch.optim.AdamW(model.parameters(), 1e-3), mesh, range(20)) for model in (before, after)]
+    # At a rate of 1e-3, two runs without the gather already differ by 0.1% if their weights start a last bit apart.
+    losses = [train(model, torch.optim.AdamW(model.parameters(), 3e-4), mesh, range(20)) for model in (before, after)]
     print(f"{mesh.size()} ranks: losses apart by at most {max(abs(b / a - 1) for a, b in zip(*losses, strict=True))}")
     assert losses[1] == pytest.approx(losses[0], rel=1e-3) and losses[1][-1] < 0.9 * losses[1][0]
     assert_no_weight_outlives_its_block(after, mesh)

@@ -79,7 +79,7 @@ def assert_alike(plain, mesh, before, after):
 def losses(model, mesh):
     """With master weights in fp32, as under FSDP2."""
     masters = {weight: weight.detach().float() for weight in model.parameters()}
-    optimizer, found = torch.optim.AdamW(masters.values(), 1e-3, foreach=False), []
+    optimizer, found = torch.optim.AdamW(masters.values(), 3e-4, foreach=False), []
     for step in range(20):
         found.append(backward(model, *my_part(mesh, *batch(step)))[1])
         for weight, master in masters.items():
