@@ -2,8 +2,8 @@
 
     python -m bench.head_accuracy --windows 1 4
 
-A word is *absent* if it is no token's target. Its row of the weight gradient is tiny, so the whole gradient's error says
-nothing about it, yet Adam gives it a step as large as any other's. "e4m3" is the gradient cast as any linear's is.
+A word is *absent* if it is no token's target. Its row of the weight gradient is tiny, so the whole gradient's error
+says nothing about it, yet Adam gives it a step as large as any other's. "e4m3" is the gradient cast as any linear's is.
 """
 
 import argparse
