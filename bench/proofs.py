@@ -1,4 +1,4 @@
-"""A GELU MLP under guarded proofs and under measured scales. The cost rule for proofs is calibrated on this.
+"""A GELU MLP under measured scales, under every guarded proof, and under those that the cost rule takes.
 
 python -m bench.proofs run proofs.csv
 """
@@ -17,7 +17,7 @@ from fp8_inductor.kernels.launch.eager import race
 
 # Tokens and the MLP's width. It is four times as wide inside.
 CASES = [(32768, 1024), (65536, 512), (131072, 768), (16384, 2048)]
-_OPTIONS = {"measured": {"fp8.scaling": "rowwise"}, "proven": {}}
+_OPTIONS = {"measured": {"fp8.scaling": "rowwise"}, "proven": {"fp8.force": True}, "default": {}}
 
 
 def _infer(model: Any, x: Tensor) -> None:
@@ -35,7 +35,7 @@ def prepare(tokens: int, width: int) -> Callable[[], list[Row]]:
         mlp, x = nn.Sequential(*layers).bfloat16(), torch.randn(tokens, width).bfloat16().requires_grad_()
     calls: dict[str, Callable[[], object]] = {}
     for name, options in _OPTIONS.items():
-        model = torch.compile(mlp, backend="fp8", dynamic=False, options={"fp8.force": True, **options})
+        model = torch.compile(mlp, backend="fp8", dynamic=False, options=options)
         for phase, step in (("infer", _infer), ("forward", lambda model, x: model(x)), ("train", _train)):
             calls[f"{phase}_{name}_us"] = partial(step, model, x)
             step(model, x)
@@ -54,15 +54,15 @@ def prepare(tokens: int, width: int) -> Callable[[], list[Row]]:
 
 
 def summary(rows: list[Row]) -> str:
-    lines = ["| Card | Tokens | Width | Inference, us: measured / proven | Training's forward | Its backward |"]
+    lines = ["| Card | Tokens | Width | Inference, us: measured / proven / default | Training: forward | Backward |"]
     lines.append("|---|---|---|---|---|---|")
     for row in rows:
         infer, forward, train = (
             [float(row[f"{phase}_{name}_us"]) for name in _OPTIONS] for phase in ("infer", "forward", "train")
         )
         backward = [whole - part for whole, part in zip(train, forward, strict=True)]
-        pairs = " | ".join(f"{measured:.0f} / {proven:.0f}" for measured, proven in (infer, forward, backward))
-        lines.append(f"| {row['card']} | {row['tokens']} | {row['width']} | {pairs} |")
+        cells = " | ".join(" / ".join(f"{time:.0f}" for time in phase) for phase in (infer, forward, backward))
+        lines.append(f"| {row['card']} | {row['tokens']} | {row['width']} | {cells} |")
     return "\n".join(lines)
 
 

@@ -11,6 +11,7 @@ from fp8_inductor.passes.driver import Driver, Observer
 from fp8_inductor.passes.graph.inputs import Input
 from fp8_inductor.passes.hooks import install
 from fp8_inductor.passes.lower.chunks import chunk_heads
+from fp8_inductor.passes.lower.layouts import pin_layouts
 from fp8_inductor.passes.lower.portable import spell_out
 from fp8_inductor.passes.rewrite.batched import BatchedMatmuls
 from fp8_inductor.passes.rewrite.grouped import GroupedMatmuls
@@ -48,6 +49,7 @@ class Pipeline:
         self.driver.list_other_work(graph)
 
     def after_partitioning(self, graph: fx.Graph) -> None:
+        pin_layouts(graph)
         if self.portable:
             spell_out(graph)
             return

@@ -72,6 +72,12 @@ def test_every_kernel_builds_and_fits_the_card(built, name):
     assert set(built(name)["calls"]) - in_fp8 <= OTHER_CALLS.get(name, set())
 
 
+@pytest.mark.internals
+def test_a_weight_gradient_in_bf16_gets_its_tokens_down_the_columns(built):
+    backward = built("experts_wgrad_in_bf16")["codes"][-1]
+    assert "empty_strided_cuda((16, 48), (1, 16)" in backward and "_grouped_mm(" in backward
+
+
 @pytest.mark.parametrize("name", programs(["template", "template_dynamic", "experts"]))
 def test_the_template_uses_the_tensor_cores_and_tma(built, name):
     templates = kernels(built(name), "triton_tem")

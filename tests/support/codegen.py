@@ -69,6 +69,18 @@ def two_kinds_of_scale():
     return model, [torch.randn(30, 32)]
 
 
+def masked_experts():
+    """Backward makes the weight gradient's tokens again, and transposes them."""
+
+    def forward(m, x, ends):
+        hidden = torch.nn.functional.rms_norm(x, [16])[torch.arange(48) // 3]
+        hidden = hidden.masked_fill((torch.arange(48) >= ends[-1])[:, None], 0)
+        return torch.nn.functional.grouped_mm(hidden, m.w, offs=ends)
+
+    ends = torch.tensor([5, 41], dtype=torch.int32)
+    return Lambda(forward, w=torch.randn(2, 16, 160)).bfloat16(), [torch.randn(16, 16).bfloat16(), ends]
+
+
 class _Inference(Case):
     @torch.no_grad()
     def run(self, model, inputs):
@@ -93,6 +105,7 @@ CASES = PROGRAMS | {
     "deterministic": replace(_HALF, options={**_TUNED, "deterministic": True, "fp8.swizzle": [2, 8]}),
     "cpp_wrapper": Case(swiglu_block, options={"fp8.scaling": "proven", "cpp_wrapper": True}),
     "cpp_wrapper_template": replace(_HALF, options={"fp8.gemm_backend": "triton", "cpp_wrapper": True}),
+    "experts_wgrad_in_bf16": Case(masked_experts, options={"fp8.roles": ["forward", "dgrad"]}),
     "shared_source": _Inference(two_kinds_of_scale, options={**_BOUNDED, "fp8.target": "h200"}),
     # Its epilogues are in this half. `padded_dynamic` has the other half's kernels.
     "gelu_block_dynamic": replace(PROGRAMS["gelu_block_dynamic"], build=gelu_mlp),

@@ -144,7 +144,8 @@ def test_a_kernel_that_fails_its_probe_is_not_used(card, monkeypatch):
     monkeypatch.setattr(probe, "works", lambda _: False)
     layer = Layer().to(card, torch.bfloat16)
     inputs = layer.inputs(2, 90)
-    assert error(compiled(layer, ALONE | {"force_disable_caches": True})(*inputs), layer(*inputs)) < 0.01
+    with torch.compiler.config.patch(force_disable_caches=True):
+        assert error(compiled(layer, ALONE)(*inputs), layer(*inputs)) < 0.01
     assert "does not work with this Triton" in attention_rows()[0]["reason"]
 
 

@@ -155,7 +155,7 @@ def test_backward_keeps_the_tokens_bytes_and_no_fp8_weight(graphs):
 
 def biased(change=lambda ids: ids, bins=5, descending=False, uses_product=False):
     def forward(m, x, choices):
-        ids, order = choices.sort(descending=descending)
+        ids, order = choices.sort(descending=descending, stable=True)
         ends = torch.histc(ids.float(), len(COUNTS), 0, bins - 1).cumsum(0, dtype=torch.int32)
         product = F.grouped_mm(x[order], m.w.mT, offs=ends)
         return product + m.bias[change(ids)] + (product if uses_product else 0)
@@ -187,9 +187,8 @@ def test_a_bias_moves_into_the_matmul_only_if_it_is_each_rows_experts(graphs, mo
 def test_a_bias_learns(device):
     model, x, choices = biased(), torch.randn(400, WIDTH).bfloat16(), torch.randint(len(COUNTS), (400,))
     got, want = step(compiled(model), model, x, choices), step(model, model, x, choices)
-    assert (
-        all(error(ours, eager) < 0.05 for ours, eager in zip(got, want, strict=True)) and error(got[0], want[0]) > 0.01
-    )
+    errors = [error(ours, eager) for ours, eager in zip(got, want, strict=True)]
+    assert errors[0] > 0.01 and max(errors) < 0.05, errors
 
 
 def kernels(**options):

@@ -8,7 +8,6 @@ from fp8_inductor.kernels.cards.tuning import Entry, Shape, Tile, nearest, read_
 from fp8_inductor.kernels.ops import GroupedMatmul, GroupedWeightGrad, sorted_rows
 
 _TALL, _WIDE, _SQUARE = Tile(256, 128, 128, 4, 8, 8), Tile(128, 256, 128, 4, 8, 8), Tile(128, 128, 128, 6, 8, 8)
-_IN_TURNS = Tile(128, 128, 128, 6, 4, 8)  # four warps have a tile to themselves, and the other four the next
 
 
 @dataclass(frozen=True, order=True)
@@ -32,7 +31,10 @@ def tiles_for(problem: GroupedProblem) -> list[Tile]:
     """The rule's choice first. A wide tile leaves no registers to promote its sums, and a tall one none to gather."""
     if not problem.fast:
         return [_SQUARE] if problem.gathered else [_TALL, _SQUARE]
-    return [_WIDE, _IN_TURNS] if problem.gathered else [_TALL, _WIDE, _IN_TURNS]
+    if problem.gathered:
+        return [_WIDE, _SQUARE]
+    # Where most groups fit one tall tile, it reads each weight once.
+    return [_TALL, _WIDE, _SQUARE] if problem.shape[0] < _TALL.m else [_WIDE, _TALL, _SQUARE]
 
 
 def best_entry(problem: GroupedProblem, own_table: str | None) -> Entry:

@@ -1,7 +1,7 @@
 """The two groups of four warps that multiply, in Gluon. `producers` tells them of each tile and loads its operands.
 
-They share each tile, in alternate bands of 64 rows, and skip those past its end. While one promotes its partial sums,
-the other has the tensor cores. Or they take whole tiles in turn, which hides one's stores behind the other's sums.
+They share each tile, in alternate bands of 64 rows, and skip those past its end. While one promotes its partial sums or
+stores its results, the other has the tensor cores.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from fp8_inductor.kernels.matmul.ping_pong import FLAT, async_store, barrier, slot_and_phase
 
-BAND, FIELDS = map(gl.constexpr, (64, 6))
+BAND, PITCH, FIELDS = map(gl.constexpr, (64, 128, 6))
 _ADD = gl.constexpr("add.f32 $0, $1, $2;")
 ROWS_OF_BYTES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
@@ -64,14 +64,10 @@ def under_way(sums: gl.tuple) -> gl.tuple:
 
 @gluon.jit
 def fast_sums(
-    ring: gl.tuple, sums: gl.tuple, first: gl.tensor, stop: gl.tensor, turn: gl.tuple,
-    ROW: gl.constexpr, PITCH: gl.constexpr, GATHERED: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
-    # A `turn` is this group's barrier, the phase to wait for, and the other group's barrier.
+    ring: gl.tuple, sums: gl.tuple, first: gl.tensor, stop: gl.tensor, ROW: gl.constexpr, GATHERED: gl.constexpr
+) -> gl.tuple:
     emptied, pending = ring[3], under_way(sums)
     STAGES: gl.constexpr = emptied.shape[0]
-    if len(turn):
-        mbarrier.wait(turn[0], turn[1])
     for step in range(first, stop):
         operands, issued = arrived(ring, step, GATHERED), ()
         for band in gl.static_range(len(sums)):
@@ -79,8 +75,6 @@ def fast_sums(
             issued += (hopper.warpgroup_mma(a, operands[1], pending[band], is_async=True),)
         pending = under_way(waited(issued, len(sums)))
         mbarrier.arrive(emptied.index((step + STAGES - 1) % STAGES), pred=step > first)
-    if len(turn):
-        mbarrier.arrive(turn[2])
     sums = waited(pending, 0)
     mbarrier.arrive(emptied.index((stop - 1) % STAGES))
     return sums
@@ -88,9 +82,8 @@ def fast_sums(
 
 @gluon.jit
 def promoted_sums(
-    ring: gl.tuple, sums: gl.tuple, first: gl.tensor, stop: gl.tensor,
-    ROW: gl.constexpr, PITCH: gl.constexpr, GATHERED: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
+    ring: gl.tuple, sums: gl.tuple, first: gl.tensor, stop: gl.tensor, ROW: gl.constexpr, GATHERED: gl.constexpr
+) -> gl.tuple:
     # The bands' products take turns in one set of registers.
     partial = sums[0]
     for step in range(first, stop):
@@ -137,8 +130,8 @@ def store(result: gl.tuple, piece: gl.tensor, top: gl.tensor, end: gl.tensor, le
 
 @gluon.jit
 def tile(
-    ring: gl.tuple, job: gl.tuple, result: gl.tuple, factors: gl.tuple, turn: gl.tuple,
-    ROW: gl.constexpr, PITCH: gl.constexpr, BANDS: gl.constexpr, PROMOTE: gl.constexpr, GATHERED: gl.constexpr,
+    ring: gl.tuple, job: gl.tuple, result: gl.tuple, factors: gl.tuple,
+    ROW: gl.constexpr, BANDS: gl.constexpr, PROMOTE: gl.constexpr, GATHERED: gl.constexpr,
 ) -> None:  # fmt: skip
     steps, first, group, top, end, left = job
     by_row, by_column, by_group, bias = factors
@@ -164,9 +157,9 @@ def tile(
     for _ in gl.static_range(BANDS):
         sums += (gl.zeros((BAND, WIDTH), gl.float32, accumulator_layout(WIDTH)),)
     if PROMOTE:
-        sums = promoted_sums(ring, sums, first, first + steps, ROW, PITCH, GATHERED)
+        sums = promoted_sums(ring, sums, first, first + steps, ROW, GATHERED)
     else:
-        sums = fast_sums(ring, sums, first, first + steps, turn, ROW, PITCH, GATHERED)
+        sums = fast_sums(ring, sums, first, first + steps, ROW, GATHERED)
     for band in gl.static_range(BANDS):
         parts = pieces(sums[band], PIECE)
         for part in gl.static_range(PIECES):
@@ -180,37 +173,18 @@ def tile(
 
 
 @gluon.jit
-def take_turns(
-    ring: gl.tuple, mail: gl.tuple, result: gl.tuple, factors: gl.tuple, turns: gl.shared_memory_descriptor,
-    GROUP: gl.constexpr, GATHERED: gl.constexpr,
-) -> None:  # fmt: skip
-    number = gl.to_tensor(GROUP)
-    job = receive(mail, number)
-    while job[0] > 0:
-        turn = (turns.index(GROUP), (number // 2 + 1 - GROUP) % 2, turns.index(1 - GROUP))
-        if job[4] - job[3] > BAND:
-            tile(ring, job, result, factors, turn, 0, BAND, 2, False, GATHERED)
-        else:
-            tile(ring, job, result, factors, turn, 0, BAND, 1, False, GATHERED)
-        number += 2
-        job = receive(mail, number)
-    tma.store_wait(0)
-
-
-@gluon.jit
-def share(
+def consume(
     ring: gl.tuple, mail: gl.tuple, result: gl.tuple, factors: gl.tuple,
     ROW: gl.constexpr, PROMOTE: gl.constexpr, GATHERED: gl.constexpr,
 ) -> None:  # fmt: skip
-    PITCH: gl.constexpr = 2 * BAND
     number = gl.to_tensor(0)
     job = receive(mail, number)
     while job[0] > 0:
         rows = job[4] - job[3] - ROW
         if ring[0].shape[1] > PITCH and rows > PITCH:
-            tile(ring, job, result, factors, (), ROW, PITCH, 2, PROMOTE, GATHERED)
+            tile(ring, job, result, factors, ROW, 2, PROMOTE, GATHERED)
         elif rows > 0:
-            tile(ring, job, result, factors, (), ROW, PITCH, 1, PROMOTE, GATHERED)
+            tile(ring, job, result, factors, ROW, 1, PROMOTE, GATHERED)
         else:
             for step in range(job[1], job[1] + job[0]):
                 emptied = arrived(ring, step, False)[2]
@@ -219,15 +193,3 @@ def share(
         number += 1
         job = receive(mail, number)
     tma.store_wait(0)
-
-
-@gluon.jit
-def consume(
-    ring: gl.tuple, mail: gl.tuple, result: gl.tuple, factors: gl.tuple, turns: gl.shared_memory_descriptor,
-    GROUP: gl.constexpr, PROMOTE: gl.constexpr, READERS: gl.constexpr, GATHERED: gl.constexpr,
-) -> None:  # fmt: skip
-    if READERS == 1:
-        gl.static_assert(not PROMOTE, "one group alone would leave the tensor cores idle while it promotes")
-        take_turns(ring, mail, result, factors, turns, GROUP, GATHERED)
-    else:
-        share(ring, mail, result, factors, GROUP * BAND, PROMOTE, GATHERED)

@@ -10,7 +10,7 @@ from fp8_inductor.kernels.ops import GroupedMatmul, GroupedWeightGrad, sorted_ro
 
 
 def _constants(tile: Tile, fast: bool) -> tuple[int, ...]:
-    return tile.m, tile.n, tile.stages, not fast, tile.warps // 4
+    return tile.m, tile.n, tile.stages, not fast
 
 
 def dense(tensor: Tensor) -> Tensor:

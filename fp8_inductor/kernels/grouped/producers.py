@@ -35,13 +35,6 @@ def post(mail: gl.tuple, number: gl.tensor, job: gl.tuple) -> None:
 
 
 @gluon.jit
-def finish(mail: gl.tuple, number: gl.tensor) -> None:
-    # Twice, since each group may read only every other tile.
-    post(mail, number, (0,))
-    post(mail, number + 1, (0,))
-
-
-@gluon.jit
 def swizzled(tile: gl.tensor, down: gl.tensor, across: gl.tensor, most: gl.tensor) -> gl.tuple:
     # Stripes of about equal height: a thin last one would read all of the other operand for few tiles.
     height = gl.cdiv(down, gl.cdiv(down, most))
@@ -94,7 +87,7 @@ def feed_rows(
                     async_load(a[0], [top, k * DEPTH], filled, a_slot)
             tile, number = tile + gl.num_programs(0), number + 1
         tile, start, end = tile - down * across, end, following
-    finish(mail, number)
+    post(mail, number, (0,))
     if len(a) > 1:
         async_copy.commit_group()
         async_copy.wait_group(0)
@@ -125,7 +118,7 @@ def feed_blocks(
             async_load(b, [block * width + left, 0], filled, b_slot)
             step += 1
         tile, number = gl.num_programs(0) + gl.atomic_add(schedule, 1, sem="relaxed"), number + 1
-    finish(mail, number)
+    post(mail, number, (0,))
 
 
 @gluon.jit
@@ -159,24 +152,22 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_de
 def run(
     feed: gl.constexpr, fed: gl.tuple, a: gl.tensor, b: gl.tensor, out: gl.tensor, rows: gl.tensor, width: gl.tensor,
     factors: gl.tuple, HEIGHT: gl.constexpr, WIDTH: gl.constexpr, STAGES: gl.constexpr,
-    PROMOTE: gl.constexpr, READERS: gl.constexpr, GATHERED: gl.constexpr,
+    PROMOTE: gl.constexpr, GATHERED: gl.constexpr,
 ) -> None:  # fmt: skip
-    # READERS is the number of groups of warps that work on a tile.
     PIECE: gl.constexpr = _PIECE_BITS // out.dtype.element_ty.primitive_bitwidth
     tiles = describe(out, rows, width, BAND, PIECE)
     a_ring, b_ring = buffers(a, STAGES, HEIGHT, DEPTH), buffers(b, STAGES, WIDTH, DEPTH)
     first = (out, width, tiles, buffers(out, 1, BAND, PIECE).index(0))
     second = (out, width, tiles, buffers(out, 1, BAND, PIECE).index(0))
     # Gathered rows are copied by each of the producer's 128 threads.
-    ring = (a_ring, b_ring, barriers(STAGES, 129 if GATHERED else 1), barriers(STAGES, READERS))
+    ring = (a_ring, b_ring, barriers(STAGES, 129 if GATHERED else 1), barriers(STAGES, 2))
     boxes = gl.allocate_shared_memory(gl.int32, [2 * FIELDS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    mail = (boxes, barriers(2, 1), barriers(2, READERS))
-    turns = barriers(2, 1)
+    mail = (boxes, barriers(2, 1), barriers(2, 2))
     hopper.fence_async_shared()
     gl.warp_specialize(
         [
-            (consume, (ring, mail, first, factors, turns, 0, PROMOTE, READERS, GATHERED)),
-            (consume, (ring, mail, second, factors, turns, 1, PROMOTE, READERS, GATHERED)),
+            (consume, (ring, mail, first, factors, 0, PROMOTE, GATHERED)),
+            (consume, (ring, mail, second, factors, BAND, PROMOTE, GATHERED)),
             (produce, (feed, ring, mail, fed)),
         ],
         [4, 4 if GATHERED else 1],  # the warps of the second and third, and then their registers
@@ -189,24 +180,24 @@ def fp8_grouped_mm(
     a: gl.tensor, b: gl.tensor, out: gl.tensor, a_scale: gl.tensor, b_scale: gl.tensor, ends: gl.tensor,
     bias: gl.tensor, a_rows: gl.tensor, groups: gl.tensor, length: gl.tensor, sources: gl.tensor, swizzle: gl.tensor,
     width: gl.tensor, depth: gl.tensor, BY_COLUMN: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr,
-    STAGES: gl.constexpr, PROMOTE: gl.constexpr, READERS: gl.constexpr,
+    STAGES: gl.constexpr, PROMOTE: gl.constexpr,
 ) -> None:  # fmt: skip
     GATHERED: gl.constexpr = a_rows is not None
     rows = (a, a_rows, sources) if GATHERED else (describe(a, length, depth, HEIGHT, DEPTH),)
     fed = (rows, describe(b, groups * width, depth, WIDTH, DEPTH), ends, (groups, length, width, depth, swizzle))
     by_column, by_group = (b_scale,) if BY_COLUMN else (), () if BY_COLUMN else (b_scale,)
     factors = ((a_scale,), by_column, by_group, () if bias is None else (bias,))
-    run(feed_rows, fed, a, b, out, length, width, factors, HEIGHT, WIDTH, STAGES, PROMOTE, READERS, GATHERED)
+    run(feed_rows, fed, a, b, out, length, width, factors, HEIGHT, WIDTH, STAGES, PROMOTE, GATHERED)
 
 
 @gluon.jit
 def fp8_grouped_wgrad(
     a: gl.tensor, b: gl.tensor, out: gl.tensor, scale: gl.tensor, schedule: gl.tensor, groups: gl.tensor,
     blocks: gl.tensor, swizzle: gl.tensor, height: gl.tensor, width: gl.tensor, HEIGHT: gl.constexpr,
-    WIDTH: gl.constexpr, STAGES: gl.constexpr, PROMOTE: gl.constexpr, READERS: gl.constexpr,
+    WIDTH: gl.constexpr, STAGES: gl.constexpr, PROMOTE: gl.constexpr,
 ) -> None:  # fmt: skip
     # a is [blocks, height, 128] and b is [blocks, width, 128], as `staging` lays them out.
     a_tiles = describe(a, blocks * height, DEPTH, HEIGHT, DEPTH)
     b_tiles = describe(b, blocks * width, DEPTH, WIDTH, DEPTH)
     fed, factors = (a_tiles, b_tiles, schedule, (groups, blocks, height, width, swizzle)), ((), (), (scale,), ())
-    run(feed_blocks, fed, a, b, out, groups * height, width, factors, HEIGHT, WIDTH, STAGES, PROMOTE, READERS, False)
+    run(feed_blocks, fed, a, b, out, groups * height, width, factors, HEIGHT, WIDTH, STAGES, PROMOTE, False)

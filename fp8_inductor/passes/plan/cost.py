@@ -20,7 +20,7 @@ _LAUNCH_SECONDS = 30e-6  # what the host spends on one launch, unless CUDA graph
 _CALL_SECONDS = 80e-6  # and on entering a graph
 _LIBRARY_LEAD = 0.08  # over our matmul with an epilogue
 # The bytes of the separate pass, and the seconds that an epilogue adds: for GELU, and for its derivative with sums.
-_PER_ELEMENT = {"forward": (3, 0.5e-12), "dgrad": (5, 1.4e-12)}
+_PER_ELEMENT = {"forward": (3, 0.5e-12), "dgrad": (5, 3.5e-12)}
 _GUARD_SECONDS = 30e-6  # the small kernels of a proof and of its guard
 _NORM_PASSES = 3  # Inductor's reduction reads FP8 at a third of memory's speed
 _LONGEST_JOINED = 500e-6  # past this, the starts and tails that joining saves are lost in the noise

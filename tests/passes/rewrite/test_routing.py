@@ -34,11 +34,11 @@ BLOCKS = {
 }
 
 
-def built(name, device="cpu"):
+def built(name, device="cpu", tokens=37):
     build, experts = BLOCKS[name]
     with torch.device(device):
         block = build().bfloat16()
-        return block, routed(width=block.down.size(2 if block.turned else 1), experts=experts)
+        return block, routed(tokens, width=block.down.size(2 if block.turned else 1), experts=experts)
 
 
 @pytest.fixture(autouse=True)
@@ -98,7 +98,8 @@ def test_kernels_for_halves_side_by_side_match_their_references(where):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", BLOCKS)
 def test_blocks_on_a_gpu(name):
-    block, inputs = built(name, "cuda")
+    # On a few tokens, the odd value that rounding takes across a clamp would decide a gradient's error.
+    block, inputs = built(name, "cuda", tokens=4001)
     got = step(compiled(block), block, *inputs)
     with as_a_loop():
         want = step(block, block, *inputs)
