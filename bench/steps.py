@@ -24,8 +24,10 @@ MOST_STEPS = 500
 def kind_of(kernel: str) -> str:
     """Sort a kernel by its name. Casts that Inductor generates, torchao's among them, count as "other"."""
     name = kernel.lower()
-    if name.startswith(("fp8_mm", "fp8_stream", "triton_tem")):
+    if name.startswith(("fp8_mm", "fp8_stream", "streamed", "fp8_grouped_mm", "fp8_grouped_wgrad", "triton_tem")):
         return "matmul"
+    if name == "fp8_attention":
+        return "attention"
     if name.startswith("fp8_"):
         return "fp8_overhead"
     # Inductor names its kernels after the ops around them, and cuDNN also runs convolutions.

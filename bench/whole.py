@@ -129,6 +129,7 @@ class WholeStep:
         if self.contender.backend == "fp8":
             report = reporting.report().to_dict()
             facts |= {"matmuls": summarize_matmuls(report["matmuls"]), "summary": report["summary"]}
+            facts["other"] = sorted({row["reason"] for row in report["other"]})
         return facts
 
 

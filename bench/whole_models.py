@@ -67,8 +67,8 @@ class _HeadAndLoss(nn.Module):
 
 
 def _stand_in_loss(hidden: Tensor) -> Tensor:
-    """For a run without the head. A square would have almost no gradient behind a norm."""
-    return hidden[..., :64].float().pow(3).mean()
+    """For a run without the head. A square would have almost no gradient behind a norm, and a cube almost no mean."""
+    return hidden[..., :64].float().pow(4).mean()
 
 
 def by_block(config: dict[str, Any], shape: tuple[int, int], ending: str, setup: Setup, lora: bool = False) -> Built:

@@ -10,6 +10,7 @@ from torch._inductor.compile_fx import compile_fx
 from fp8_inductor import fallback
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.loss.ops import head_weight_gradient, linear_softmax_rows
+from fp8_inductor.kernels.matmul.picked import picked_mm
 
 
 class Run(torch.fx.Interpreter):
@@ -42,7 +43,7 @@ class Graphs:
     @property
     def fp8_matmuls(self):
         in_chunks = sum(node.target is linear_softmax_rows and node.args[1] is not None for node in self.ran)
-        return self.count(ops.scaled_mm) + self.count(head_weight_gradient) + in_chunks
+        return sum(map(self.count, (ops.scaled_mm, head_weight_gradient, picked_mm))) + in_chunks
 
 
 def planned_matmuls(rows):

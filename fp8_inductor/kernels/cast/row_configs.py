@@ -76,6 +76,9 @@ def _share(program: Program, held: int, multiprocessors: int) -> _Share:
     if 8192 < program.width <= WIDEST_BLOCK and program.bytes_read >= 4:
         # One such row fills a multiprocessor's registers, so the next must load while it is worked on.
         return _Share(per_thread=64, resident=1)
+    if 4096 <= program.width <= 8192 and program.bytes_read >= 6 and len(program.outputs) >= 4:
+        # A gated activation's derivative holds two rows until it has both maxima. Run once, it spills.
+        return _Share(per_thread=32, resident=8192 // held)
     if held < _NARROW_ROW:
         return _Share(per_thread=8 if program.rows_hint * held <= 1 << 19 else 16, elements=1024)
     return _Share(per_thread=64 if held >= 8192 else 48, elements=1536)

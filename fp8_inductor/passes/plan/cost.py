@@ -11,7 +11,7 @@ from fp8_inductor.kernels.formats import ALIGNMENT
 from fp8_inductor.kernels.matmul import summed
 from fp8_inductor.options import ROLES
 
-# Measured on an H200: docs/performance.md and docs/kernels.md.
+# Measured on an H200, and the epilogues on an H100 too: docs/performance.md and docs/kernels.md.
 _FP8_SPEEDUP = 1.8
 _FP32_SLOWDOWN = 2.0  # of TF32, the fastest that an fp32 matmul can be
 _KERNEL_SECONDS = 2.5e-6  # the least that any kernel takes on the device
@@ -20,12 +20,13 @@ _LAUNCH_SECONDS = 30e-6  # what the host spends on one launch, unless CUDA graph
 _CALL_SECONDS = 80e-6  # and on entering a graph
 _LIBRARY_LEAD = 0.08  # over our matmul with an epilogue
 # The bytes of the separate pass, and the seconds that an epilogue adds: for GELU, and for its derivative with sums.
-_PER_ELEMENT = {"forward": (3, 0.5e-12), "dgrad": (5, 3.5e-12)}
+_PER_ELEMENT = {"forward": (3, 0.7e-12), "dgrad": (5, 3.5e-12)}
 _GUARD_SECONDS = 30e-6  # the small kernels of a proof and of its guard
 _NORM_PASSES = 3  # Inductor's reduction reads FP8 at a third of memory's speed
 _LONGEST_JOINED = 500e-6  # past this, the starts and tails that joining saves are lost in the noise
 _LIBRARY_LEAD_ON_SUMS = 0.02
-_GROUPED_RATE, _GROUPED_SPEEDUP = 0.8, 1.6  # torch's grouped matmul in bf16 over its dense one, and FP8's over that
+_GROUPED_RATE, _GROUPED_SPEEDUP = 0.9, 1.9  # torch's grouped matmul in bf16 over its dense one, and ours over that
+_ROUTING_PASSES = 2  # over the experts' inputs and outputs: gathers, masks and sums that our kernels take in
 WORTHWHILE = 1.05
 
 
@@ -51,10 +52,11 @@ def _elements(work: Work) -> tuple[int, int, int]:
 
 
 def _passes(work: Work, role: str, fp8: bool) -> list[tuple[float, float]]:
-    """The launches and bytes of each pass that FP8, or a weight in FP8, adds to a matmul."""
+    """The launches and bytes of each pass that a matmul needs only in FP8, or only without."""
     (x, w, y), cast = _elements(work), work.itemsize + 1
     if not fp8:
-        return [(1, cast * w)] if work.stored and role == "forward" else []
+        routing = [(1, _ROUTING_PASSES * work.itemsize * (x + y))] * (work.grouped and role != "wgrad")
+        return [*routing, *[(1, cast * w)] * (work.stored and role == "forward")]
     passes: list[tuple[float, float]] = [(2, 0)] if work.looped else []  # both scales move to aligned addresses
     if (work.outputs if role == "forward" else work.inputs) % ALIGNMENT:  # scales are padded, or a result is cut
         passes.append((1, 2 * work.itemsize * w * (role == "wgrad")))

@@ -98,7 +98,8 @@ class GroupedMatmuls(Conversion):
         return library.refusal(linear.batch, operand, value(matmul.node).dtype)
 
     def cost(self, work: Work) -> Work:
-        return replace(work, grouped=True, looped=False)
+        """A token is cast once for all its experts, and an activation where it is computed."""
+        return replace(work, grouped=True, looped=False, fused_input=True)
 
     def rewrite(self, graph: fx.Graph, decisions: Sequence[Decision]) -> None:
         _GroupedRewriter(graph, decisions).run()

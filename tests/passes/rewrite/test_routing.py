@@ -32,10 +32,14 @@ BLOCKS = {
     "sliced": (lambda: Block("repeat", "scatter_add", "sliced", 144, 80, masks=True), EXPERTS + 2),
     "plain": (lambda: Block("numbered", "einsum", "plain", biases=True), EXPERTS),
 }
+REAL_WIDTHS = {
+    "mixtral": (lambda: Block("index", "inverse", "gated", 4096, 14336), EXPERTS),
+    "gpt_oss": (lambda: Block("index", "inverse", "clamped", 2880, 2880, biases=True, turned=True), EXPERTS),
+}
 
 
 def built(name, device="cpu", tokens=37):
-    build, experts = BLOCKS[name]
+    build, experts = (BLOCKS | REAL_WIDTHS)[name]
     with torch.device(device):
         block = build().bfloat16()
         return block, routed(tokens, width=block.down.size(2 if block.turned else 1), experts=experts)
@@ -96,7 +100,7 @@ def test_kernels_for_halves_side_by_side_match_their_references(where):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", BLOCKS)
+@pytest.mark.parametrize("name", BLOCKS | REAL_WIDTHS)
 def test_blocks_on_a_gpu(name):
     # On a few tokens, the odd value that rounding takes across a clamp would decide a gradient's error.
     block, inputs = built(name, "cuda", tokens=4001)
