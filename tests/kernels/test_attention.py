@@ -1,6 +1,10 @@
 """Attention's reference against exact attention, and its kernels against the reference."""
 
 import math
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -148,3 +152,12 @@ def test_the_probe_passes_and_can_fail(where, monkeypatch):
     assert probe.works(torch.device(where, 0))
     monkeypatch.setattr(reference, "attention", lambda q, *_: q.transpose(1, 2))
     assert not probe.works.__wrapped__(torch.device(where, 0))
+
+
+@pytest.mark.slow
+def test_the_kernels_build_for_hopper_and_no_path_leaves_a_descriptor_unset():
+    """In a process of its own, which has not run the interpreter, and in which torch has not chosen another ptxas."""
+    command, environment = [sys.executable, "-m", "tests.support.descriptors"], dict(os.environ)
+    environment.pop("TRITON_PTXAS_PATH", None)
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.count("checked") >= 5, done.stderr[-3000:]

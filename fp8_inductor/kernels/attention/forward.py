@@ -164,10 +164,16 @@ def add_block(
     slot, phase = slot_and_phase(step, filled)
     mbarrier.wait(filled.index(slot), phase)
     nothing = gl.zeros((ROWS, BLOCK), gl.int32, SCORES)
-    scores = hopper.warpgroup_mma(query[0], k_ring.index(slot).permute((1, 0)), nothing, use_acc=False)
+    # A zero that no compiler can see through, so that each block works out its own descriptor of Q. The ptxas of CUDA
+    # 12.8 puts one that both loops share in front of the first, and leaves it unset when that loop is skipped.
+    zero = gl.inline_asm_elementwise("shr.u32 $0, $1, 31;", "=r,r", [step], gl.int32, True, 1)
+    q_ring, q_slot, q_scale = query
+    scores = hopper.warpgroup_mma(
+        q_ring.index(q_slot + zero), k_ring.index(slot).permute((1, 0)), nothing, use_acc=False
+    )
     # A float's bits are about its logarithm.
     least = weight.to(gl.int32, bitcast=True).to(gl.float32) * 2.0**-23 + (unit[:, None] - (127 + FLOOR))
-    p, new_unit = exponentials(scores, query[1][:, None] * k_scale[None, :], least, seen)
+    p, new_unit = exponentials(scores, q_scale[:, None] * k_scale[None, :], least, seen)
     p = gl.convert_layout(p, gl.DotOperandLayout(0, OUT, 4), assert_trivial=True).to(gl.float8e4nv)
     values, nothing = v_ring.index(slot).permute((1, 0)), gl.zeros_like(total)
     product = hopper.warpgroup_mma(p, values, nothing, use_acc=False, is_async=True)
@@ -228,7 +234,7 @@ def work(
         unmasked = gl.minimum(keys_before(top + 1, keys, CAUSAL) // BLOCK, needed)
         row = top + gl.arange(0, ROWS, BY_ROW)
         side, turn = slot_and_phase(lap, q_filled)
-        query = q_ring.index(side * GROUPS + GROUP), gl.load(scales[0] + head * queries + row, row < queries, 0.0)
+        query = q_ring, side * GROUPS + GROUP, gl.load(scales[0] + head * queries + row, row < queries, 0.0)
         total, weight = gl.zeros((ROWS, WIDTH), gl.float32, OUT), gl.zeros((ROWS, RUNS), gl.float32, BY_RUN)
         smallest = gl.to_tensor(SMALLEST_SCALE).to(gl.float32)
         state = total, weight, gl.full((ROWS,), -3e38, gl.float32, BY_ROW), smallest, smallest
