@@ -20,7 +20,7 @@ from fp8_inductor.kernels.launch.eager import EagerLauncher
 from tests.support import attention
 
 _LINE = re.compile(r"^(\.L_x_\d+):|/\*[0-9a-f]+\*/\s+(@\S+ )?(\S+) ?(.*?) ?;", re.MULTILINE)
-_UPPER_WORD = re.compile(r"0x40000040|0x80000020|0x7fffff[de]")  # by swizzle; the last is the second, subtracted
+_UPPER_WORD = re.compile(r"0x400000[04]0|0x80000020|0x7fffff[de]")  # by swizzle; the last is the second, subtracted
 _PLACE = re.compile(r"\[R1(?:\+\w+)?\]|U?R\d+")
 
 

@@ -164,7 +164,7 @@ def add_block(
     slot, phase = slot_and_phase(step, filled)
     mbarrier.wait(filled.index(slot), phase)
     nothing = gl.zeros((ROWS, BLOCK), gl.int32, SCORES)
-    # A zero that no compiler can see through, so that each block works out its own descriptor of Q. The ptxas of CUDA
+    # A zero that no compiler can see through, so that each block works out its own descriptors. The ptxas of CUDA
     # 12.8 puts one that both loops share in front of the first, and leaves it unset when that loop is skipped.
     zero = gl.inline_asm_elementwise("shr.u32 $0, $1, 31;", "=r,r", [step], gl.int32, True, 1)
     q_ring, q_slot, q_scale = query
@@ -180,7 +180,7 @@ def add_block(
     # The tensor cores sum P too, as it was rounded.
     p = gl.convert_layout(p, gl.DotOperandLayout(0, SUMS, 4), assert_trivial=True)
     sums = hopper.warpgroup_mma(
-        p, ones.permute((1, 0)), gl.zeros((ROWS, 8), gl.float32, SUMS), use_acc=False, is_async=True
+        p, ones.index(zero).permute((1, 0)), gl.zeros((ROWS, 8), gl.float32, SUMS), use_acc=False, is_async=True
     )
     v_largest = gl.maximum(v_largest, v_scale)
     new_v_unit, change = gl.maximum(v_scale, v_largest * 2.0**-FLOOR), gl.exp2(unit - new_unit)
@@ -266,8 +266,9 @@ def attention_forward(
     k_tiles, k_ring = ring_of(operands[1], blocks * BLOCK, BLOCK, WIDTH, STAGES)
     v_tiles, v_ring = ring_of(operands[2], blocks * WIDTH, WIDTH, BLOCK, STAGES)
     # As bits: the ptxas of CUDA 12 corrupts a conversion to FP8 whose result is stored twice.
-    ones = gl.full((8, BLOCK), 0x38, gl.int8, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
-    ones = gl.allocate_shared_memory(gl.float8e4nv, [8, BLOCK], v_tiles.layout, ones.to(gl.float8e4nv, bitcast=True))
+    bits = gl.full((8, BLOCK), 0x38, gl.int8, gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
+    ones = gl.allocate_shared_memory(gl.float8e4nv, [1, 8, BLOCK], v_tiles.layout)
+    ones.index(0).store(bits.to(gl.float8e4nv, bitcast=True))
     ring = k_ring, v_ring, barriers(STAGES, 1), barriers(STAGES, GROUPS), ones
     waiting = q_ring, barriers(2, 1), barriers(2, GROUPS)
     hopper.fence_async_shared()
