@@ -1,6 +1,8 @@
 """The converted head in the ways that people train: options, dtypes, shapes, checkpoints and whole models."""
 
 import copy
+import re
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -16,6 +18,9 @@ from tests.support.cases import GRADIENT_LIMIT, each, fp8, matmuls, operand
 from tests.support.heads import IGNORED, WORDS, Head, batch, plain, results
 from tests.support.running import planned_matmuls
 from tests.support.yardstick import error
+from tests.workflows.common import language_model
+
+MANUAL = Path(__file__).parents[2] / "docs/head.md"
 
 
 def converted():
@@ -222,6 +227,16 @@ def test_a_whole_model_with_tied_weights_accumulates_gradients(device):
     assert heads.route() == "proven"
     errors = [error(ours.grad, true.grad) for ours, true in zip(model.parameters(), exact.parameters(), strict=True)]
     assert 1e-4 < max(errors) < 0.02
+
+
+@pytest.mark.slow
+def test_the_manuals_recipe_converts_the_head_of_a_model_that_is_compiled_by_block(graphs):
+    model, hidden = language_model(vocab_size=WORDS), torch.randn(2, 40, 64, requires_grad=True)
+    recipe, labels = re.search("```python\n(.*?)```", MANUAL.read_text(), re.DOTALL)[1], torch.randint(WORDS, (2, 40))
+    exec(recipe, scope := {"torch": torch, "model": model, "__name__": __name__})
+    found, wanted = (each(hidden, labels) for each in (scope["loss_of"], scope["loss_of"].__wrapped__))
+    grads = (torch.autograd.grad(each, model.lm_head.weight)[0] for each in (found, wanted))
+    assert heads.route() == "proven" and error(found, wanted) < 1e-5 and 1e-4 < error(*grads) < 0.02
 
 
 @pytest.mark.gpu
