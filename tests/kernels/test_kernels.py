@@ -17,7 +17,7 @@ from fp8_inductor.passes.lower import regions
 from tests.support.forwards import programs_of
 from tests.support.interpreter import InterpreterLauncher
 from tests.support.lockstep import TOLERANCE, through_kernels
-from tests.support.programs import PROGRAMS, Case, wide_norm
+from tests.support.programs import PROGRAMS, Case, swiglu_block, wide_norm
 from tests.support.running import through_reference
 from tests.support.tiers import sampled
 from tests.support.yardstick import error, step
@@ -47,6 +47,15 @@ def test_each_kernel_matches_its_reference(name, where, monkeypatch):
     assert graphs.errors and set(case.kernels) <= set(map(name_of, graphs.sources))
     assert not name.startswith("template") or "fp8_template" in map(name_of, graphs.sources)
     assert name not in WIDE or any(re.search(r"def fp8_rows.*for start in range", s, re.S) for s in graphs.sources)
+
+
+@pytest.mark.slow
+def test_a_gated_derivative_of_a_middling_width_stays_and_matches_its_reference():
+    case = Case(lambda: swiglu_block(32, 4224, (2, 5)))
+    with through_kernels() as graphs:
+        case.run(*case.build())
+    assert graphs.errors and [pair for pair in graphs.errors if not pair[0] < TOLERANCE] == []
+    assert any("4224" in source and "for first in tl.range" in source for source in graphs.sources)
 
 
 @pytest.mark.gpu

@@ -51,6 +51,7 @@ def many_matrices():
 
 
 MODELS = {
+    "swiglu_8192": lambda: swiglu_block(2048, 8192, TOKENS),
     "swiglu_11008": lambda: swiglu_block(4096, 11008, TOKENS),
     "swiglu_14336": lambda: swiglu_block(4096, 14336, TOKENS),
     "gelu_16384": gelu_mlp,
