@@ -23,7 +23,17 @@ BATCH_NORM = Case(
     {"v0": "self.fc0(self.norm0(x0))"},
     outputs=("v0",),
 )
+RETURNED_LOGITS = Case(
+    {"head0": "self.head0 = nn.Linear(32, 257)"},
+    {"x0": "torch.randn(200, 32).requires_grad_()", "i0": "torch.randint(257, (200, 1))"},
+    {"v0": "self.head0(x0)", "v1": "v0.log_softmax(-1).gather(-1, i0)"},
+    outputs=("v0", "v1"),
+)
 FOUND = {
+    "the bias of a head whose logits are returned": RETURNED_LOGITS,
+    "a proof's size that only a gradient has": case(
+        "self.fc1(self.fc0(x0)).flatten(0, 1)", "[2, n, 32]", sizes=(70, 90), options=PROVEN
+    ),
     "one scale for a whole batch": case("x0.tanh() @ x1", [6, 5, 32], [6, 32, 32], options=PROVEN),
     "a number to a tensor's power": case("self.fc0(2 ** x0.tanh())", [9, 32]),
     "a batch norm": BATCH_NORM,

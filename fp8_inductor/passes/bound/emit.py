@@ -13,7 +13,7 @@ from torch import fx
 from fp8_inductor.passes.bound.leaves import Leaf
 from fp8_inductor.passes.bound.terms import AtMostOne, Broadcast, Larger, Size, Slack, Term, ordered_args
 from fp8_inductor.passes.graph.builder import Builder, as_fp32
-from fp8_inductor.passes.graph.nodes import Shape, aten, is_tensor, size_expr, size_exprs, value
+from fp8_inductor.passes.graph.nodes import Shape, aten, is_backward, is_tensor, size_expr, size_exprs, value
 
 Measure = Callable[[Leaf], fx.Node | None]
 _Part = fx.Node | float
@@ -121,6 +121,8 @@ class _Emitter:
         for node in self.build.anchor.graph.nodes:
             if node is self.build.anchor:
                 break
+            if is_backward(node) and not is_backward(self.build.anchor):  # as the incoming gradients are
+                continue
             if isinstance(value(node), torch.SymInt) and size_expr(value(node)) == length:
                 return node
             if is_tensor(node) and length in size_exprs(node):

@@ -92,13 +92,16 @@ class _HeadRewriter:
         matmuls, gradient = self.decision.converted, self.decision.gradient
         for matmul in matmuls:
             matmul.node.meta[MATMUL] = matmul.node.name
-        build = Builder(min(matmul.node for matmul in matmuls), "cast gradient")
+        build = Builder(first := min(matmul.node for matmul in matmuls), "cast gradient")
         if gradient:
             grad = self._proven(build, gradient)
             self._replace(gradient.sums, "sum of the loss's gradient")
             for old in gradient.bias_grads:
                 build = Builder(old, "bias gradient")
-                self.results[old] = self.writer.like(build, self._column_sums(build, grad), old)
+                self.results[old] = self.writer.like(build, self._column_sums(build, grad, gradient), old)
+            if gradient.own is not None:
+                build = Builder(first, "cast gradient")
+                grad = self._with_whole(build, flat(build, gradient.own, self.words), gradient.gain, grad)
         else:
             assert matmuls[0].grad is not None
             grad = self._with_whole(build, _node_of(build, token_matrix(build, self.linear, matmuls[0].grad)), 1.0)
@@ -114,10 +117,7 @@ class _HeadRewriter:
             for each in (times(gradient.powers, statistic("scale", ())), own, gradient.even)
         )
         assert factor is not None and own_node is not None
-        grad = _Gradient(self.powers, factor, own_node, even)
-        if gradient.own is None:
-            return grad
-        return self._with_whole(build, flat(build, gradient.own, self.words), gradient.gain, grad)
+        return _Gradient(self.powers, factor, own_node, even)
 
     def _with_whole(self, build: Builder, whole: fx.Node, gain: float, rest: _Gradient | None = None) -> _Gradient:
         """Casts a gradient that lies in memory, and adds it to `rest`."""
@@ -128,10 +128,14 @@ class _HeadRewriter:
         data, factor = _parts(build, found)
         return _Gradient(data, factor, own, rest.even if rest else None)
 
-    def _column_sums(self, build: Builder, grad: _Gradient) -> fx.Node:
+    def _column_sums(self, build: Builder, grad: _Gradient, gradient: LossGradient) -> fx.Node:
+        """Returned logits' own gradient is summed as it is: its terms cancel, and their rounding would not."""
         real = build(aten.mul.Tensor, as_fp32(build, grad.data), _column(build, grad.factor))
         sums = build(aten.slice.Tensor, build(aten.sum.dim_IntList, real, [0]), 0, 0, self.words)
         sums = build(aten.index_put.default, sums, [self.target], grad.own, True)
+        if gradient.own is not None:
+            own = build(aten.sum.dim_IntList, as_fp32(build, flat(build, gradient.own, self.words)), [0])
+            sums = build(aten.add.Tensor, sums, build(aten.mul.Tensor, own, gradient.gain))
         return build(aten.add.Tensor, sums, build(aten.sum.default, grad.even)) if grad.even else sums
 
     def _dgrad(self, matmul: Matmul, grad: _Gradient) -> fx.Node:
