@@ -108,7 +108,7 @@ def test_skipped_experts_are_listed_once_and_stay_as_they_are(graphs):
     block, x = mixture(), tokens(2)
     compiled(block, {"fp8.skip": ["down_proj"]})(x)
     assert [row["fp8"] for row in rows() if "experts" in row["module"]] == [True, False]
-    assert graphs.count(picked_mm) == 1 and not graphs.fp8_matmuls
+    assert graphs.count(picked_mm) == graphs.fp8_matmuls == 1
 
 
 @pytest.mark.parametrize(("count", "dynamic", "streams"), [(256, False, True), (272, False, False), (200, True, False)])
