@@ -182,7 +182,9 @@ def other_ways_to_shard(mesh, _):
     want, hybrid = run(mesh), init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicas", "shards"))
     assert torch.equal(run(hybrid), want) and torch.equal(run(mesh, reshard_after_forward=False), want)
     assert torch.equal(run(mesh, offload_policy=CPUOffloadPolicy(pin_memory=False)), want)
-    with pytest.raises(AssertionError, match="Expected 1 all_gather_output"):
+    with pytest.raises(
+        (AssertionError, NotImplementedError), match=r"Expected 1 all_gather_output|smaller mesh is not supported"
+    ):
         run(mesh, reshard_after_forward=2)
 
 
