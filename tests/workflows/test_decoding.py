@@ -133,3 +133,22 @@ def test_a_cuda_graph_follows_the_routing(implementation):
     for x in batches:
         assert_like_the_loop(function(x).clone(), block, x)
     assert len(rows(fp8=True)) == 2 and not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("count", "experts"), [(1, 128), (100, 60)])
+def test_sorted_scores_choose_as_top_k_does_among_ties_and_nans(count, experts):
+    def forward(m, x, logits):
+        return m.block(x), *logits.softmax(-1).topk(8), *logits.topk(8)
+
+    with torch.device("cuda"):
+        model, x = Lambda(forward, block=mixture()), tokens(1)
+        function = compiled(model)
+        for levels in (2, 20, 2000):
+            logits = torch.randint(levels, (count, experts)) * (8 / levels)
+            logits[1::2, 40:43] = torch.nan
+            with torch.profiler.profile() as trace:
+                got = function(x, logits)
+            for pair in zip(got[1:], model(x, logits)[1:], strict=True):
+                torch.testing.assert_close(*(each.sort().values for each in pair), equal_nan=True)
+    assert len(rows(fp8=True)) == 2 and not any("gatherTopK" in event.key for event in trace.key_averages())

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
@@ -154,6 +155,30 @@ def test_a_long_sort_takes_the_narrowest_keys_that_hold_every_expert(experts, to
     (node,) = module.graph.find_nodes(op="call_function", target=aten.sort.stable)
     assert value(node.args[0]).dtype == keys
     torch.testing.assert_close(list(Run(module, []).run(logits)), list(sort(logits)))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "dtype", "settings", "sorts"),
+    [
+        ((128, 256), torch.float32, {}, True),
+        ((2, 3, 60), torch.float32, {"dim": 2, "largest": False}, True),
+        ((129, 256), torch.float32, {}, False),
+        ((1, 257), torch.float32, {}, False),
+        ((8, 60), torch.float32, {"dim": 0}, False),
+        ((1, 60), torch.bfloat16, {}, False),
+    ],
+)
+def test_on_a_gpu_a_few_tokens_scores_are_sorted(sizes, dtype, settings, sorts):
+    def choose(scores):
+        return [each.view(-1) for each in scores.topk(4, **settings)]
+
+    with FakeTensorMode():
+        module = make_fx(choose)(torch.empty(sizes, dtype=dtype, device="cuda"))
+    with transaction(module.graph):
+        routing.fuse_routing(module.graph)
+    assert ("topk" not in map(op, module.graph.nodes)) == sorts
+    scores = torch.randn(sizes, dtype=dtype)
+    torch.testing.assert_close(list(Run(module, []).run(scores)), choose(scores), rtol=0, atol=0)
 
 
 def test_a_mask_that_hides_a_used_row_stays_before_the_cast(graphs):
