@@ -29,7 +29,7 @@ from fp8_inductor.passes.plan.other_work import describe_other
 from fp8_inductor.passes.rewrite import attention
 from fp8_inductor.passes.rewrite.conversion import Conversion
 from fp8_inductor.passes.rewrite.routing import fuse_routing, has_experts
-from fp8_inductor.reporting.records import GraphRecord, MatmulRecord, cause_of
+from fp8_inductor.reporting.records import Estimate, GraphRecord, MatmulRecord, cause_of
 
 log = logging.getLogger("fp8_inductor")
 
@@ -152,7 +152,7 @@ class Driver:
 
     def choose_kernels(self, graph: fx.Graph) -> None:
         picker = self.options.picker()
-        add_updates_in_matmuls(graph, self.target_of, picker, self.options.force)
+        added = add_updates_in_matmuls(graph, self.target_of, picker, self.options.force)
         choose_kernels(graph, self.target_of, picker, joint=True)
         chosen: dict[str, KernelChoice] = {
             name: node.meta[KERNEL] for node in graph.nodes if KERNEL in node.meta for name in node.meta[SERVES]
@@ -160,6 +160,8 @@ class Driver:
         for row in self.record.matmuls:
             if row.fp8 and (choice := chosen.get(row.node)):
                 row.kernel, row.swizzle = str(choice), choice.swizzle
+            if row.node in added and row.estimate:
+                row.estimate = Estimate(row.estimate.before, 0.0)
 
     def list_other_work(self, graph: fx.Graph) -> None:
         self.record.other += describe_other(graph, lambda device: target_for(device, self.options))

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.cards.targets import Target
 from fp8_inductor.kernels.matmul import summed, table
-from fp8_inductor.passes.graph.builder import Builder
+from fp8_inductor.passes.graph.builder import MATMUL, Builder
 from fp8_inductor.passes.graph.nodes import (
     RESHAPES,
     argument,
@@ -124,7 +124,8 @@ def _join(products: list[_Term], updates: list[_Term]) -> None:
 
 def add_updates_in_matmuls(
     graph: fx.Graph, target_of: Callable[[torch.device], Target | None], picker: table.Picker, force: bool
-) -> None:
+) -> set[str]:
+    """Returns the `node` of the report's row for each update that no longer has a matmul of its own."""
     seen: set[fx.Node] = set()
     found = []
     for total in reversed(graph.find_nodes(op="call_function", target=aten.add.Tensor)):
@@ -147,3 +148,4 @@ def add_updates_in_matmuls(
         with transaction(graph):
             for products, updates in found:
                 _join(products, updates)
+    return {term.source.meta.get(MATMUL, "") for _, updates in found for term in updates}

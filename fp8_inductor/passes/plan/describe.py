@@ -14,6 +14,7 @@ from fp8_inductor.passes.match.linears import Matmul, operands, stored_weight
 from fp8_inductor.passes.match.producers import producer
 from fp8_inductor.passes.plan import estimate
 from fp8_inductor.passes.plan.decision import Decision
+from fp8_inductor.passes.plan.exclusions import ADAPTER
 from fp8_inductor.reporting.records import MatmulRecord, OperandRecord
 
 _OPERANDS = {"forward": ("input", "weight"), "dgrad": ("grad_output", "weight"), "wgrad": ("grad_output", "input")}
@@ -68,7 +69,9 @@ def _describe(decision: Decision, matmul: Matmul, made_by: Callable[[fx.Node], s
     record.source, record.node = source_line(linear.node), matmul.node.name
     record.estimated_gain = decision.gain and round(decision.gain, 2)
     record.kept_bytes = _kept_bytes(decision) if matmul.role == "wgrad" else None
-    if decision.target and decision.work:
+    if decision.target and decision.work and reason == ADAPTER:
+        record.estimate = estimate.of_adapter(decision.work, decision.target, matmul.role)
+    elif decision.target and decision.work:
         remedy = decision.remedies.get(matmul.role, "")
         storable = decision.storable and all(each.role != "wgrad" for each in linear.matmuls)
         record.estimate = estimate.of_matmul(decision.work, decision.target, matmul.role, not reason, remedy, storable)

@@ -29,6 +29,14 @@ def of_matmul(work: cost.Work, target: Target, role: str, fp8: bool, remedy: str
     return Estimate(before, after, cost.host_seconds(launches) - cost.host_seconds(0), savings)
 
 
+def of_adapter(work: cost.Work, target: Target, role: str) -> Estimate:
+    """What surrounds it is counted with the linear that it adapts. Only its result is read once more."""
+    seconds, launches = cost.role_cost(work, target, role, False)
+    width = {"forward": work.outputs, "dgrad": work.inputs, "wgrad": 0}[role]
+    seconds += work.batch * work.tokens * width * work.itemsize / target.bandwidth
+    return Estimate(seconds, seconds, cost.host_seconds(launches) - cost.host_seconds(0))
+
+
 def of_other(flops: float, target: Target | None, gains: Mapping[str, float] | None = None) -> Estimate | None:
     """For work that stays as it is, at the rate of a matmul in bf16. `gains` are by what the user could change."""
     if target is None:

@@ -28,6 +28,7 @@ from fp8_inductor.passes.match.producers import producer
 from fp8_inductor.passes.match.uses import Use, find_updates, find_uses
 
 HEAD = "output head over a vocabulary"
+ADAPTER = "low-rank adapter"
 WHY_NOT_BACKWARD = "fp8_why_not_backward"  # in a head's meta: what kept its loss and backward as they were
 _GRAD_CALL = "_autograd_grad"  # as torch.func.grad is traced
 _LAYER_CALLS = ("linear", "Linear", _GRAD_CALL)
@@ -168,7 +169,7 @@ class Exclusions:
         if self._is_router(linear):
             return "expert router: its output reaches a top-k"
         if is_adapter_name(linear.module) or linear.node in self._adapters:
-            return "low-rank adapter"
+            return ADAPTER
         if _is_added_to_stored(linear.weight.node):
             return "an adapter is added to its stored weight, and a cast would round that away"
         if self.is_kept_wide(linear):

@@ -33,6 +33,14 @@ def test_each_adapted_linear_is_one_matmul_and_so_are_siblings_gradients(graphs)
     assert {row["kernel"] for row in cases.matmuls() if row["fp8"]} == {"triton 128x256x128"}
 
 
+def test_an_update_that_a_matmul_adds_costs_nothing_in_the_estimate(graphs):
+    model, (x,) = adapted_siblings()
+    step(fp8(model, target="h200"), model, x)
+    left = [row for row in cases.matmuls() if not row["fp8"]]
+    free = [row["role"] for row in left if row["estimate"]["after"] == 0 < row["estimate"]["before"]]
+    assert len(left) == 18 and sorted(free) == ["dgrad"] * 3 + ["forward"] * 3
+
+
 def _thin(m, x):
     return x @ m.a @ m.b
 
