@@ -73,10 +73,13 @@ def isolate(contender: Contender, cache: Path) -> None:
         sys.modules["torchao"] = None  # type: ignore[assignment]
     if contender.backend:
         from torch._dynamo import config
+        from torch._functorch import config as autograd_config
 
         # Workloads share their code objects, and past the limit the later ones would run eagerly.
         config.recompile_limit = len(WORKLOADS)
         config.fail_on_recompile_limit_hit = True
+        # Or a process would hold forward's activations on the shared card for as long as backward compiles.
+        autograd_config.force_non_lazy_backward_lowering = True
 
 
 def failure(key: str) -> dict[str, Any]:

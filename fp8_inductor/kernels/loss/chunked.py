@@ -121,8 +121,9 @@ def cast_gradient(
     return data, scale
 
 
-def _multiply(out: Tensor, turned: Tensor, xt: Tensor, xt_scale: Tensor, even: Tensor | None, fast: bool) -> None:
-    ones = xt_scale.new_ones(len(turned), 1)
+def _multiply(
+    out: Tensor, turned: Tensor, ones: Tensor, xt: Tensor, xt_scale: Tensor, even: Tensor | None, fast: bool
+) -> None:
     if out.dtype == torch.bfloat16 and out.is_cuda:  # the only dtype that every library writes under row scales
         torch._scaled_mm(turned, xt.T, ones, xt_scale.view(1, -1), even, None, out.dtype, fast, out=out)
     else:
@@ -148,12 +149,12 @@ def head_weight_gradient(
     grad, shift, xt, xt_scale = map(_aligned, (grad, shift, xt, xt_scale))
     even = None if even is None else _aligned(even)
     out, parts = x.new_empty(width, x.size(1)), chunks(width, length, TURNED_BYTES)
-    buffer = grad.new_empty(parts[0].stop, length)
+    buffer, ones = grad.new_empty(parts[0].stop, length), xt_scale.new_ones(parts[0].stop, 1)
     for part in parts:
         turned = buffer[: part.stop - part.start]
         tiles = _ceil_div(length, _TURN_TILE["TOKENS"]) * _ceil_div(len(turned), _TURN_TILE["WORDS"])
         args = turned, grad[:, part], shift, tokens, length, len(turned), width
         launch(columns.fp8_turn_gradient, (tiles,), *args, **_TURN_TILE)
-        _multiply(out[part], turned, xt, xt_scale, even, fast)
+        _multiply(out[part], turned, ones[: len(turned)], xt, xt_scale, even, fast)
     _add_targets(out[:vocabulary], x, target, own)
     return out[:vocabulary]
