@@ -30,7 +30,7 @@ def layers(config: dict[str, Any], shape: tuple[int, int], train: bool, setup: m
 
     def forward() -> Tensor:
         hidden = model(input_ids=ids).last_hidden_state
-        return models._stand_in_loss(hidden) if train else hidden
+        return models.stand_in_loss(hidden) if train else hidden
 
     return model, forward
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bench.whole_models import Built, Setup
+from bench.whole_models import Built, Setup, stand_in_loss
 
 _PACKED = (
     "flash_equal_lengths"  # A block hands its sequences over packed only to an attention with "flash" in its name.
@@ -48,6 +48,6 @@ def qwen_vision(packed: bool, setup: Setup) -> Built:
             length = window if packed and i % _FULL_EVERY else image
             longest = {"max_seqlen": length} if packed else {}
             states = block(states, cu_seqlens=edges[length], position_embeddings=turns, **longest)
-        return states[..., :64].float().pow(3).mean() if blocks.training else states
+        return stand_in_loss(states) if blocks.training else states
 
     return blocks, forward

@@ -66,7 +66,7 @@ class _HeadAndLoss(nn.Module):
         return self.loss(self.lm_head(hidden), labels, self.vocabulary)
 
 
-def _stand_in_loss(hidden: Tensor) -> Tensor:
+def stand_in_loss(hidden: Tensor) -> Tensor:
     """For a run without the head. A square would have almost no gradient behind a norm, and a cube almost no mean."""
     return hidden[..., :64].float().pow(4).mean()
 
@@ -87,7 +87,7 @@ def by_block(config: dict[str, Any], shape: tuple[int, int], ending: str, setup:
 
     def forward() -> Tensor:
         hidden = model.model(input_ids=ids).last_hidden_state
-        return head(hidden, ids) if ending == "head" else _stand_in_loss(hidden) if ending == "loss" else hidden
+        return head(hidden, ids) if ending == "head" else stand_in_loss(hidden) if ending == "loss" else hidden
 
     return model, forward
 
@@ -110,9 +110,9 @@ def ragged(setup: Setup) -> Built:
 
     def forward() -> Tensor:
         while short:
-            _stand_in_loss(model(input_ids=short.pop(0)).last_hidden_state).backward()
+            stand_in_loss(model(input_ids=short.pop(0)).last_hidden_state).backward()
             model.zero_grad()
-        return _stand_in_loss(model(input_ids=long).last_hidden_state)
+        return stand_in_loss(model(input_ids=long).last_hidden_state)
 
     return model, forward
 
