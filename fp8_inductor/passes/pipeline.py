@@ -13,6 +13,7 @@ from fp8_inductor.passes.hooks import install
 from fp8_inductor.passes.lower.chunks import chunk_heads
 from fp8_inductor.passes.lower.layouts import pin_layouts
 from fp8_inductor.passes.lower.portable import spell_out
+from fp8_inductor.passes.lower.shared_keys import share_keys
 from fp8_inductor.passes.rewrite.batched import BatchedMatmuls
 from fp8_inductor.passes.rewrite.grouped import GroupedMatmuls
 from fp8_inductor.passes.rewrite.head import Heads
@@ -44,6 +45,7 @@ class Pipeline:
     def after_joint_passes(self, graph: fx.Graph) -> None:
         self.driver.convert(graph, [each for each in CONVERSIONS if each.late])
         self.driver.convert_attention(graph)
+        share_keys(graph)
         chunk_heads(graph, self.driver.target_of)
         self.driver.choose_kernels(graph)
         self.driver.list_other_work(graph)

@@ -59,7 +59,6 @@ def test_generate_with_a_static_cache(counter, device, monkeypatch):
     assert fp8_inductor.report().to_dict()["graphs"] == 2  # the prompt, and one token
     assert len(rows(fp8=True)) == 2 * len(LLAMA_LINEARS)
     assert {row["operands"][1]["producer"] for row in rows(fp8=True)} == {"stored"}
-    assert [row["grouped"] for row in fp8_inductor.report().to_dict()["masks"]] == [False, True]
     if device == "cuda":
         assert counters["inductor"]["cudagraph_skips"] == skips
 

@@ -3,11 +3,6 @@
 before                                            after
 m = arange(n)[:, None] >= arange(n)
 y = attention(q, repeat(k), repeat(v), m)         y = attention(q, k, v, is_causal=True, enable_gqa=True)
-
-Most kernels take no grouped queries beside a mask. Where one stays and each head has one query, a group's heads become
-the queries of one head, so that the cache is not copied for each token.
-
-y = attention(q, repeat(k), repeat(v), m)         y = attention(q.view(batch, groups, -1, width), k, v, m).view_as(q)
 """
 
 import logging
@@ -21,11 +16,11 @@ from torch import fx
 
 from fp8_inductor.options import Options
 from fp8_inductor.passes.graph.inputs import Input
-from fp8_inductor.passes.graph.nodes import extent, hint, same
+from fp8_inductor.passes.graph.nodes import hint, same
 from fp8_inductor.passes.graph.source import module_name
 from fp8_inductor.passes.masks import cost
 from fp8_inductor.passes.masks.elements import Formula
-from fp8_inductor.passes.masks.groups import before_repeat, called, has_grouped_kernel, is_one_query
+from fp8_inductor.passes.masks.groups import before_repeat, called, has_grouped_kernel
 from fp8_inductor.passes.masks.paths import Unproven
 from fp8_inductor.passes.masks.proof import CAUSAL, Proof, Prover
 from fp8_inductor.passes.masks.replay import Replay, Unknown, example, is_plain, mask_of
@@ -52,11 +47,6 @@ def _arguments(node: fx.Node) -> dict[str, Any]:
 
 def _operands(node: fx.Node) -> list[Any]:
     return [example(_arguments(node)[name]) for name in _PARAMETERS[:4]]
-
-
-def _sources(node: fx.Node) -> Sequence[fx.Node]:
-    found = [each for name in ("key", "value") if (each := before_repeat(node, _arguments(node)[name]))]
-    return found if len(found) == 2 and same(*(example(each).size(1) for each in found)) else ()
 
 
 class _Planner:
@@ -97,11 +87,11 @@ class _Planner:
         try:
             plan.proof = self._proof(node, plan.record)
         except Unproven as error:
-            sources = _sources(node) if is_one_query(node, *_operands(node)) else ()
-            plan.sources = sources if all(isinstance(extent(example(each).size(1)), int) for each in sources) else ()
-            plan.record.reason, plan.record.grouped = str(error), bool(plan.sources)
+            plan.record.reason = str(error)
             return plan
-        if self._may_group and (sources := _sources(node)):
+        found = [before_repeat(node, _arguments(node)[name]) for name in ("key", "value")]
+        sources = [each for each in found if each]
+        if self._may_group and len(sources) == 2 and same(*(example(each).size(1) for each in sources)):
             plan.sources = sources if has_grouped_kernel(node, *_operands(node)[:3]) else ()
         plan.record.form, plan.record.grouped = plan.proof.form, bool(plan.sources)
         plan.record.guard = " and ".join(map(str, plan.proof.guards))
@@ -117,36 +107,31 @@ def _minds_strides(node: fx.Node) -> bool:
 
 
 def _rewrite(plan: _Plan) -> None:
-    node, given, traced = plan.node, _arguments(plan.node), example(plan.node)
-    users, minds_strides, result = list(node.users), _minds_strides(node), node
+    node, given = plan.node, _arguments(plan.node)
 
-    def method(name: str, tensor: fx.Node, *args: Any) -> fx.Node:
-        made = node.graph.call_method(name, (tensor, *args))
-        with traced.fake_mode:
-            made.meta = node.meta | {"example_value": getattr(example(tensor), name)(*args)}
+    def method(name: str, *args: Any) -> fx.Node:
+        made = node.graph.call_method(name, args)
+        made.meta = {key: held for key, held in node.meta.items() if key != "example_value"}
         return made
 
+    given |= {"attn_mask": None, "is_causal": plan.record.form == CAUSAL}
     with node.graph.inserting_before(node):
         for name, source in zip(("key", "value"), plan.sources, strict=False):
-            given[name] = method("squeeze", source, 2) if example(source).dim() == 5 else source
-        if plan.proof:
-            given |= {"attn_mask": None, "is_causal": plan.record.form == CAUSAL}
-            given |= {"enable_gqa": True} if plan.sources else {}
-        else:
-            groups = int(example(given["key"]).size(1)), -1
-            given["query"] = method("unflatten", method("squeeze", given["query"], 2), 1, groups)
-            with traced.fake_mode:
-                node.meta["example_value"] = traced.squeeze(2).unflatten(1, groups)
+            given |= {name: source, "enable_gqa": True}
+            if example(source).dim() == 5:
+                given[name] = method("squeeze", source, 2)
+                with example(source).fake_mode:
+                    given[name].meta["example_value"] = example(source).squeeze(2)
     node.args, node.kwargs = tuple(given.pop(name) for name in _PARAMETERS[:3]), given
-    with node.graph.inserting_before(node.next):
-        if not plan.proof:
-            result = method("unsqueeze", method("flatten", node, 1, 2), 2)
-        if minds_strides:  # Another kernel may lay its result out otherwise.
-            order = sorted(range(traced.dim()), key=lambda dim: -hint(traced.stride(dim)))
-            as_before = method("contiguous", method("permute", result, order))
-            result = method("permute", as_before, [order.index(dim) for dim in range(len(order))])
-    for user in users:
-        user.replace_input_with(node, result)
+    if _minds_strides(node):  # Another kernel may lay its result out otherwise.
+        order = sorted(range(example(node).dim()), key=lambda dim: -hint(example(node).stride(dim)))
+        users = list(node.users)
+        with node.graph.inserting_before(node.next):
+            as_before = method("contiguous", method("permute", node, order))
+            restored = method("permute", as_before, [order.index(dim) for dim in range(len(order))])
+        restored.meta = dict(node.meta)
+        for user in users:
+            user.replace_input_with(node, restored)
 
 
 def _estimate(plan: _Plan, options: Options) -> None:
@@ -179,7 +164,7 @@ def drop_masks(module: fx.GraphModule, inputs: Sequence[Input], options: Options
         record.faults.append(f"A graph's attention keeps its masks, because the passes failed: {cause_of(error)}")
         return
     for plan in plans:
-        if all(map(mode.shape_env.evaluate_expr, plan.proof.guards)) if plan.proof else plan.sources:
+        if plan.proof and all(map(mode.shape_env.evaluate_expr, plan.proof.guards)):
             _rewrite(plan)
     for part in parts:
         part.recompile()

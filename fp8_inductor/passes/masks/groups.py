@@ -1,4 +1,4 @@
-"""Keys and values that were repeated for each query head, and the attention that can take them as they were."""
+"""Keys and values that were repeated for each query head, which a fused kernel without a mask takes as they were."""
 
 from typing import Any
 
@@ -29,7 +29,7 @@ def _has_shape(node: Any, sizes: tuple[Any, ...]) -> bool:
 def _is_unchanged(source: fx.Node, repeated: fx.Node, attention: fx.Node) -> bool:
     """Whether reading the source at the attention, and again in backward, is the same as reading the copy."""
     tensors = example(source), example(repeated)
-    if example(attention).requires_grad and any(tensor.is_inference() or tensor._version for tensor in tensors):
+    if any(tensor.is_inference() or tensor._version for tensor in tensors):
         return False
     storages, node = {tensor.untyped_storage() for tensor in tensors}, source.next
     while node is not attention:  # Not every write counts towards a version.
@@ -76,16 +76,6 @@ def has_grouped_kernel(attention: fx.Node, query: Any, key: Any, value: Any) -> 
     # On some cards, backward takes no other width above 192.
     is_narrow = statically_known_true(width <= 192) or (same(width, 256) and not has_dropout)
     return example(attention).dtype in HALVES and is_narrow and all(same(*pair) for pair in sizes)
-
-
-def is_one_query(attention: fx.Node, query: Any, key: Any, value: Any, mask: Any) -> bool:
-    """Whether each head has a single query, as in decoding, and all have one mask. Heads can then pass for queries."""
-    if not all(map(is_plain, (query, key, value, mask))) or query.dim() != 4 or mask.dim() > 4:
-        return False
-    if argument(attention, 4, "dropout_p", 0.0) != 0.0 or argument(attention, 5, "is_causal", False):
-        return False
-    sizes = [(each.shape[dim], query.shape[dim]) for each in (key, value) if each.dim() == 4 for dim in (0, 1)]
-    return all(same(*pair) for pair in sizes) and all(same(size, 1) for size in (query.size(2), *mask.shape[-3:-1]))
 
 
 def _has_flash(device: torch.device) -> bool:

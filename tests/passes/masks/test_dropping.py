@@ -64,60 +64,6 @@ def test_only_a_true_repeat_becomes_grouped_queries():
     assert max(map(error, got, with_gradients(several, inputs))) < 0.01
 
 
-def decode(q, k, v, mask, repeat=expanded, **settings):
-    return F.scaled_dot_product_attention(q, repeat(k), repeat(v), mask, **settings)
-
-
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_one_querys_heads_share_their_keys_beside_a_mask_that_stays(dynamic):
-    def several(q, k, v):
-        return [decode(q, k, v, mask, repeat, scale=0.3).view(2, 64) for repeat, _ in REPEATS.values()]
-
-    backend, mask = Dropping(), torch.rand(2, 1, 1, 24) < 0.7
-    inputs = [each.clone().requires_grad_() for each in operands(1, keys=24, groups=2)]
-    for each in (*inputs[1:], mask) if dynamic else ():
-        torch._dynamo.mark_dynamic(each, 3 if each is mask else 2)
-    got = with_gradients(torch.compile(several, backend=backend, fullgraph=True), inputs)
-    assert [(row.form, row.grouped) for row in backend.masks] == [("", grouped) for _, grouped in REPEATS.values()]
-    torch.testing.assert_close(got, with_gradients(several, inputs))
-
-
-@pytest.mark.parametrize(
-    ("queries", "heads", "mask", "settings", "grouped"),
-    [
-        (1, 4, (1, 24), {}, True),
-        (2, 4, (2, 1, 1, 24), {}, False),
-        (1, 4, (2, 4, 1, 24), {}, False),
-        (1, 4, (4, 1, 24), {}, False),
-        (1, 8, (2, 1, 1, 24), {"enable_gqa": True}, False),
-        (1, 4, (2, 1, 1, 24), {"dropout_p": 1.0}, False),
-    ],
-)
-def test_heads_pass_for_queries_only_where_nothing_tells_them_apart(queries, heads, mask, settings, grouped):
-    inputs = torch.randn(2, heads, queries, 16), *operands(groups=2)[1:], torch.randn(mask)
-    backend = Dropping()
-    got = torch.compile(decode, backend=backend, fullgraph=True)(*inputs, **settings)
-    torch.testing.assert_close(got, decode(*inputs, **settings))
-    assert backend.masks[0].grouped == grouped
-
-
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_cache_is_read_as_it_was_when_it_was_repeated(device, mode):
-    def step(q, k, v, mask, place):
-        k.index_copy_(2, place, q[:, :2])
-        v.index_copy_(2, place, q[:, 2:])
-        early, keys = decode(q, k, v, mask), expanded(k)
-        k.mul_(-1)
-        return early, F.scaled_dot_product_attention(q, keys, expanded(v), mask)
-
-    with mode():
-        q, k, v = (each.clone() for each in operands(1, keys=577, groups=2, width=128, dtype=torch.bfloat16))
-        mask, place = torch.arange(577) < torch.tensor([9, 400]).view(2, 1, 1, 1), torch.tensor([8])
-        got, want = (each(q, k.clone(), v.clone(), mask, place) for each in (fp8(step), step))
-    assert [row["grouped"] for row in fp8_inductor.report().to_dict()["masks"]] == [True, False]
-    assert max(map(error, got, want)) < 0.01
-
-
 def with_one_kernel(q, k, v):
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
         return attend(q, k, v)
