@@ -26,7 +26,7 @@ from fp8_inductor.kernels.codegen.program import Launcher, Program
 from fp8_inductor.kernels.launch.inductor import InductorLauncher, as_lowering, dense, in_memory, tunes_casts
 from fp8_inductor.kernels.matmul import epilogue, expert_streaming, lowering, streaming, summed, table, torch_mm
 from fp8_inductor.passes.graph.builder import fake_mode
-from fp8_inductor.passes.graph.nodes import extent, first_input, shape, value
+from fp8_inductor.passes.graph.nodes import extent, first_input, is_view, shape, value
 from fp8_inductor.passes.lower import attention, streamed_experts
 from fp8_inductor.passes.lower.adapters import scale_in_thin_matmuls
 from fp8_inductor.passes.lower.choose import KERNEL, arguments, by_input, choose_kernels, is_from_inputs, problem_of
@@ -227,10 +227,11 @@ class _Fusion:
 
     def _hoist(self, node: fx.Node, user: fx.Node) -> None:
         """Moves a view, and any that it is made from, up before a launch that now reads it."""
-        if node > user:
+        if node > user and (node.target is operator.getitem or is_view(node)):
             for source in node.all_input_nodes:
                 self._hoist(source, user)
-            user.prepend(node)
+            if all(source < user for source in node.all_input_nodes):
+                user.prepend(node)
 
     def merge(self) -> None:
         for group in merged_launches(self.graph, {node: each.kind for node, each in self.written.items() if each.kind}):
@@ -250,6 +251,7 @@ class _Fusion:
                 self.graph.erase_node(launch)
             for source in inputs:
                 self._hoist(source, group[0])
+        stable_topological_sort(self.graph)  # A launch moves down to any other input that comes later.
 
     def alignments(self) -> None:
         for node in self.present(ops.align):

@@ -51,6 +51,32 @@ def test_no_launch_moves_up_past_a_write(between, groups):
     assert len(merging.merged_launches(*chain(torch.abs, between, torch.abs))) == groups
 
 
+@pytest.mark.parametrize(
+    ("read", "spare", "groups"), [(None, 0, 1), (None, -1, 0), ("a view", 0, 1), ("the view's values", 0, 0)]
+)
+def test_a_launch_waits_for_a_later_one_while_nothing_reads_its_results(monkeypatch, read, spare, groups):
+    monkeypatch.setattr(merging, "_MOST_BYTES", 16 + spare)
+    graph, kinds = chain(torch.abs, torch.neg, torch.abs)
+    _, first, between, second = graph.nodes
+    second.args = (between,)
+    with graph.inserting_before(between):
+        view = read and graph.call_function(torch.ops.aten.t.default, (first,))
+        if read == "the view's values":
+            graph.call_function(torch.sin, (view,))
+    assert len(merging.merged_launches(graph, kinds)) == groups
+
+
+def test_a_cast_waits_for_one_whose_input_inductor_makes_later():
+    def forward(m, x):
+        return m.a(x).cumsum(0) * m.b(x).cumsum(0)
+
+    model, x = Lambda(forward, a=linear(64, 64, False), b=linear(64, 64, False)), tokens(160, 64)
+    with through_kernels() as graphs:
+        Case(None, options={"fp8.scaling": "rowwise"}).run(model, [x])
+    assert graphs.errors and not graphs.faults
+    assert [name_of(source) for source in graphs.sources].count("fp8_rows") == 2  # one in each direction
+
+
 def test_the_gradients_of_all_biases_are_finished_in_one_launch_and_in_their_own_dtype():
     model = Lambda(lambda m, x: m.b(m.a(x).sin()).sin(), a=linear(64, 144), b=linear(144, 48))
     x = tokens(70, 64)
