@@ -5,11 +5,12 @@
 The text between `<!-- bench:KIND WORKLOADS -->` and `<!-- /bench -->` is replaced, and the rest is kept. KIND is speed,
 whole, kernels, cost, grid, plot or runs. WORKLOADS is a list of globs, and is all of them if left out. Ratios are only
 ever taken within one run, so a workload that is in several files comes from the last file that timed it.
+The page is for the first file's card. Any other card gets a column in the tables of whole models.
 """
 
 import argparse
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -47,8 +48,12 @@ def speed_table(rows: list[Row]) -> str:
     return markdown(header, (names(row) + figures(row) for row in rows))
 
 
-def whole_table(rows: list[Row]) -> str:
-    """The backend's rows alone, each beside its rivals' figures."""
+def whole_table(rows: list[Row], by_card: Mapping[str, list[Row]]) -> str:
+    """The backend's rows alone, each beside its rivals' figures and its gain on other cards."""
+
+    def gain_among(others: list[Row], row: Row) -> str:
+        same = next((each for each in others if names(each) == names(row)), None)
+        return cell(speedup(same, others, "bf16") if same else None, ".2f")
 
     def line(row: Row) -> list[str]:
         bf16 = next((each for each in rows if names(each) == [row["workload"], "bf16"]), {})
@@ -56,10 +61,12 @@ def whole_table(rows: list[Row]) -> str:
         peaks = " / ".join(cell(each.get("peak_bytes"), ".1f", 2**30) for each in (row, bf16))
         gains = (speedup(row, rows, "bf16", kernels=True), row.get("summary", {}).get("estimated_gain"))
         kernels = " / ".join(cell(gain, ".2f") for gain in gains)
-        return [*names(row), cell(row.get("ms"), ".0f"), *ratios(row, rows), kernels, cell(launches, ".2f"), peaks]
+        figures = [cell(row.get("ms"), ".0f"), *ratios(row, rows), kernels, cell(launches, ".2f"), peaks]
+        return [*names(row), *figures, *(gain_among(others, row) for others in by_card.values())]
 
     header = "Workload | Contender | Step, ms | Over bf16 | Over torchao | In kernel time: measured / estimated"
     header += " | Launches over bf16's | Peak GiB: ours / bf16"
+    header += "".join(f" | Over bf16 on an {card.removeprefix('NVIDIA ').split()[0]}" for card in by_card)
     return markdown(header, (line(row) for row in rows if row["contender"].startswith("fp8")))
 
 
@@ -149,7 +156,7 @@ def draw(rows: list[Row], path: Path) -> None:
     figure.savefig(path, dpi=130)
 
 
-TABLES = {"speed": speed_table, "whole": whole_table, "kernels": kernels_table, "cost": cost_table, "grid": grid_table}
+TABLES = {"speed": speed_table, "kernels": kernels_table, "cost": cost_table, "grid": grid_table}
 
 
 def latest_rows(runs: list[dict[str, Any]]) -> list[Row]:
@@ -161,7 +168,8 @@ def latest_rows(runs: list[dict[str, Any]]) -> list[Row]:
 
 
 def update(page: Path, runs: list[dict[str, Any]]) -> None:
-    text, rows = page.read_text(), latest_rows(runs)
+    by_card = {run["card"]: latest_rows([each for each in runs if each["card"] == run["card"]]) for run in runs}
+    text, rows = page.read_text(), by_card.pop(runs[0]["card"])
     if not 0 < len(BLOCK.findall(text)) == text.count("<!-- bench:"):
         raise ValueError(f"{page} needs at least one <!-- bench:KIND -->, and a <!-- /bench --> after each")
     plots: list[Path] = []
@@ -174,6 +182,8 @@ def update(page: Path, runs: list[dict[str, Any]]) -> None:
             raise ValueError(f"no timed workload matches {opening}")
         if kind in TABLES:
             body = TABLES[kind](chosen)
+        elif kind == "whole":
+            body = whole_table(chosen, by_card)
         elif kind == "runs":
             body = runs_table(runs)
         elif kind == "plot":
@@ -181,7 +191,7 @@ def update(page: Path, runs: list[dict[str, Any]]) -> None:
             draw(chosen, plots[-1])
             body = f"![Whole-step speed over compiled bf16]({plots[-1].name})"
         else:
-            raise ValueError(f"unknown kind in {opening}: use {', '.join(TABLES)}, plot or runs")
+            raise ValueError(f"unknown kind in {opening}: use {', '.join(TABLES)}, whole, plot or runs")
         return f"{opening}\n\n{body}\n\n{closing}"
 
     page.write_text(BLOCK.sub(fill, text))

@@ -42,8 +42,12 @@ def test_the_command_times_and_profiles_a_whole_model(tmp_path):
     assert run["commit"] == "abc" and len(row["rounds_ms"]) == 3 and row["launches"] > 0 and row["weight_bytes"] > 0
 
 
-def test_the_table_sets_each_row_beside_bf16():
-    rows = run_with({"big": {"bf16": 120, "torchao_tensorwise": 90, "fp8": 60}})["rows"]
+def test_the_table_sets_each_row_beside_bf16_and_another_card(tmp_path):
+    run = run_with({"big": {"bf16": 120, "torchao_tensorwise": 90, "fp8": 60}})
+    rows, other = run["rows"], run_with({"big": {"bf16": 140, "fp8": 100}}) | {"card": "NVIDIA H100 80GB"}
     rows[0] |= {"launches": 100, "peak_bytes": 4 << 30, "kernel_ms": {"total": 90}}
     rows[2] |= {"launches": 125, "peak_bytes": 3 << 30, "kernel_ms": {"total": 50}, "summary": {"estimated_gain": 1.7}}
-    assert page.whole_table(rows).endswith("| big | fp8 | 60 | 2.00 | 1.50 | 1.80 / 1.70 | 1.25 | 3.0 / 4.0 |")
+    (path := tmp_path / "page.md").write_text("<!-- bench:whole -->\n<!-- /bench -->")
+    page.update(path, [run, other])
+    assert "| big | fp8 | 60 | 2.00 | 1.50 | 1.80 / 1.70 | 1.25 | 3.0 / 4.0 | 1.40 |" in path.read_text()
+    assert "| Over bf16 on an H100 |" in path.read_text()
