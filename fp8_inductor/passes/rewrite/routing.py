@@ -68,14 +68,14 @@ def _fuse_around_groups(graph: fx.Graph) -> None:
     for cast in dict.fromkeys(each for node in products for each in node.all_input_nodes if each.target is ops.cast):
         cast_halves(cast)
         cast_once(cast)
-    for node in list(graph.nodes):
-        _sort_narrow_keys(node)
-    Saving().tag(graph)  # for what now reads an input that forward changes
 
 
 def fuse_routing(graph: fx.Graph) -> None:
     """Like a conversion's rewrite, it erases no node."""
     if any(node.target in GROUPED for node in graph.nodes):
         _fuse_around_groups(graph)
+    for node in list(graph.nodes):
+        _sort_narrow_keys(node)
     for top in graph.find_nodes(op="call_function", target=aten.topk.default):  # last: the others look for these
         _sort_few_scores(top)
+    Saving().tag(graph)  # for what now reads an input that forward changes
