@@ -3,8 +3,8 @@
     python -m bench.page docs/performance.md steps.json grid.json
 
 The text between `<!-- bench:KIND WORKLOADS -->` and `<!-- /bench -->` is replaced, and the rest is kept. KIND is speed,
-whole, kernels, cost, grid, plot or runs. WORKLOADS is a list of globs, and is all of them if left out. Ratios are only
-ever taken within one run, so a workload that is in several files comes from the last file that timed it.
+whole, kernels, cost, grid, plot or runs. WORKLOADS lists globs in the table's order, and is all if left out. Ratios are
+only ever taken within one run, so a workload that is in several files comes from the last file that timed it.
 The page is for the first file's card. Any other card gets a column in the tables of whole models.
 """
 
@@ -177,7 +177,8 @@ def update(page: Path, runs: list[dict[str, Any]]) -> None:
     def fill(block: re.Match[str]) -> str:
         opening, kind, patterns, _, closing = block.groups()
         globs = patterns.replace(",", " ").split() or ["*"]
-        chosen = [row for row in rows if any(fnmatchcase(row["workload"], glob) for glob in globs)]
+        wanted = dict.fromkeys(row["workload"] for glob in globs for row in rows if fnmatchcase(row["workload"], glob))
+        chosen = [row for workload in wanted for row in rows if row["workload"] == workload]
         if not chosen:
             raise ValueError(f"no timed workload matches {opening}")
         if kind in TABLES:
