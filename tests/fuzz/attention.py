@@ -4,7 +4,7 @@ from tests.fuzz.case import Case
 from tests.fuzz.draft import Draft
 from tests.support import rotary
 
-_FORMS = [each.__name__ for each in (*rotary.TAKEN_WHOLE, *rotary.TAKEN_WHOLE, *rotary.NEAR_MISSES)]
+FORMS = [each.__name__ for each in (*rotary.TAKEN_WHOLE, *rotary.TAKEN_WHOLE, *rotary.NEAR_MISSES)]
 _LENGTHS = [7, 64, 127, 129, 200, 260]
 _REPEATS = ["{0}.repeat_interleave({1}, 1)", "{0}[:, :, None].expand(-1, -1, {1}, -1, -1).flatten(1, 2)"]
 _NEAR_REPEAT = "{0}.repeat(1, {1}, 1, 1)"
@@ -16,16 +16,20 @@ class Attention(Draft):
         super().__init__(f"attention {seed}")
         self.options.pop("fp8.roles", None)
         self.options |= {"fp8.attention": True}
+        self.training = False
         self.width, self.batch = self.pick([64, 64, 128]), self.pick([1, 2])
         self.sizes = (self.pick(_LENGTHS[:-1]) + 2, 131) if self.chance(0.2) else (0,)
+
+    def forms(self, transformed):
+        return [FORMS] * self.pick([0, 1, 1, 2]) * transformed
 
     def operand(self, x, heads, transformed):
         tokens, width = x.shape[1], self.width
         layer = self.part("fc", f"nn.Linear(32, {heads * width}, bias={self.chance(0.5)})")
         y = self.let(f"{layer}({x}).unflatten(-1, ({heads}, {width}))", ())
-        for _ in range(self.pick([0, 1, 1, 2]) * transformed):
+        for forms in self.forms(transformed):
             cos, sin = (self.input((tokens, 1, width), f"torch.randn({{}}).{name}()") for name in ("cos", "sin"))
-            y = self.let(f"rotary.{self.pick(_FORMS)}({y}, {cos}, {sin}, {self.parameter((width,), 0.7)})", ())
+            y = self.let(f"rotary.{self.pick(forms)}({y}, {cos}, {sin}, {self.parameter((width,), 0.7)})", ())
         return self.let(f"{y}.transpose(1, 2)", ())
 
     def case(self):
@@ -47,7 +51,7 @@ class Attention(Draft):
         y = self.let(self.pick(_ENDINGS).format(f"{y}.transpose(1, 2).flatten(2)"), ())
         outputs = [self.let(f"{self.part('fc', f'nn.Linear({key_heads * group * self.width}, 48)')}({y})", ()).name]
         outputs += [y.name] * self.chance(0.2)
-        settings = self.sizes, False, self.dtype, self.autocast, False, self.options
+        settings = self.sizes, False, self.dtype, self.autocast, self.training, self.options
         return Case(self.parts, self.inputs, self.values, self.updates, tuple(outputs), *settings).pruned()
 
 

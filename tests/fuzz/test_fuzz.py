@@ -13,7 +13,7 @@ from fp8_inductor.kernels.codegen import pointwise
 from fp8_inductor.options import Options
 from fp8_inductor.passes.graph.nodes import op
 from fp8_inductor.passes.lower import domain
-from tests.fuzz import attention, experts, losses, ops, oracle, sums
+from tests.fuzz import attention, experts, losses, normed_heads, ops, oracle, sums
 from tests.fuzz.case import Case, load
 from tests.fuzz.generate import draw
 from tests.fuzz.oracle import check, reductions
@@ -47,7 +47,9 @@ def test_fuzzed_modules_on_a_gpu(first):
 @pytest.mark.slow
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("first", [0, 4])
-@pytest.mark.parametrize("kind", [experts, sums, losses, attention], ids=lambda kind: kind.__name__.rpartition(".")[2])
+@pytest.mark.parametrize(
+    "kind", [experts, sums, losses, attention, normed_heads], ids=lambda kind: kind.__name__.rpartition(".")[2]
+)
 def test_fuzzed_blocks_of_one_kind(kind, first, where):
     assert_pass(range(first, first + 4), where, kind.draw)
 

@@ -58,6 +58,11 @@ class Step:
         indices = [index for dim in self.detail[1] for index in dim] if self.op == "load" else []
         return any(index.axis == "head" for index in indices) or any(arg.by_head for arg in self.args)
 
+    @functools.cached_property
+    def ops(self) -> frozenset[str]:
+        """Its own, and those of all that it is made from."""
+        return frozenset([self.op]).union(*(arg.ops for arg in self.args))
+
 
 Producer = tuple[Step, Step]
 

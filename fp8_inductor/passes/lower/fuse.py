@@ -27,7 +27,7 @@ from fp8_inductor.kernels.launch.inductor import InductorLauncher, as_lowering, 
 from fp8_inductor.kernels.matmul import epilogue, expert_streaming, lowering, streaming, summed, table, torch_mm
 from fp8_inductor.passes.graph.builder import fake_mode
 from fp8_inductor.passes.graph.nodes import extent, first_input, is_view, shape, value
-from fp8_inductor.passes.lower import attention, streamed_experts
+from fp8_inductor.passes.lower import attention, normed_heads, streamed_experts
 from fp8_inductor.passes.lower.adapters import scale_in_thin_matmuls
 from fp8_inductor.passes.lower.choose import KERNEL, arguments, by_input, choose_kernels, is_from_inputs, problem_of
 from fp8_inductor.passes.lower.merging import merged_launches
@@ -143,6 +143,13 @@ class _Fusion:
             kernel, inputs, results = attention.kernel_for(node)
             self._launch(kernel, inputs, (), results)
             self.graph.eliminate_dead_code()  # so that no region writes a value for the nodes that it took in
+
+    def normed_heads(self) -> None:
+        for operand in normed_heads.queries_and_keys(self.graph):
+            if operand.users and (taken := normed_heads.kernel_for(operand, self.device)):
+                kernel, inputs, results = taken
+                self._launch(kernel, inputs, (), results)
+                self.graph.eliminate_dead_code()
 
     def sums(self) -> None:
         """A sum that partitioning has parted from a matmul is left to its reference."""
@@ -282,6 +289,7 @@ def fuse(graph: fx.Graph, target_of: Callable[[torch.device], Target | None], pi
         fusion = _Fusion(graph, device, target)
         if picker.own_kernels:
             fusion.attention()
+            fusion.normed_heads()
             fusion.sums()
             fusion.casts()
             fusion.largest_scales()

@@ -64,7 +64,7 @@ def named(node: fx.Node, name: str) -> Any:
     return argument(node, names.index(name), name) if name in names else None
 
 
-def _before_repeats(node: fx.Node) -> fx.Node:
+def before_repeats(node: fx.Node) -> fx.Node:
     """The x of `x[:, :, None].expand(batch, heads, n, tokens, width).reshape(batch, heads * n, tokens, width)`."""
     spread = node
     while is_reshape(spread):
@@ -78,7 +78,7 @@ def _before_repeats(node: fx.Node) -> fx.Node:
 
 def _match(node: fx.Node) -> FusedAttention:
     query, key, values = (argument(node, index) for index in range(3))
-    if size_exprs(fewer_keys := _before_repeats(key))[:2] == size_exprs(fewer := _before_repeats(values))[:2]:
+    if size_exprs(fewer_keys := before_repeats(key))[:2] == size_exprs(fewer := before_repeats(values))[:2]:
         key, values = fewer_keys, fewer
     mask, dropout = named(node, "attn_mask") or named(node, "attn_bias"), named(node, "dropout_p")
     return FusedAttention(node, query, key, values, mask, dropout, bool(named(node, "is_causal")), named(node, "scale"))
