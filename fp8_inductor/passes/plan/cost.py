@@ -18,6 +18,7 @@ _KERNEL_SECONDS = 2.5e-6  # the least that any kernel takes on the device
 _MATMUL_SECONDS = 4e-6  # a matmul's start and tail
 _LAUNCH_SECONDS = 30e-6  # what the host spends on one launch, unless CUDA graphs replay it
 _CALL_SECONDS = 80e-6  # and on entering a graph
+_SHARED_LAUNCH = 0.5  # A weight's cast joins another's launch, and adds only its arguments and its results.
 _LIBRARY_LEAD = 0.08  # over our matmul with an epilogue
 # The bytes of the separate pass, and the seconds that an epilogue adds: for GELU, and for its derivative with sums.
 _PER_ELEMENT = {"forward": (3, 0.7e-12), "dgrad": (5, 3.5e-12)}
@@ -43,6 +44,7 @@ class Work:
     siblings: int  # how many linears share that cast
     grouped: bool = False  # each matrix of the batch is an expert's
     looped: bool = False  # a batch that goes through the library, which takes one matrix at a time
+    picked: bool = False  # each matrix of the batch is indexed out of a stack, which copies it unless FP8 runs
 
 
 def _elements(work: Work) -> tuple[int, int, int]:
@@ -56,14 +58,15 @@ def _passes(work: Work, role: str, fp8: bool) -> list[tuple[float, float]]:
     (x, w, y), cast = _elements(work), work.itemsize + 1
     if not fp8:
         routing = [(1, _ROUTING_PASSES * work.itemsize * (x + y))] * (work.grouped and role != "wgrad")
-        return [*routing, *[(1, cast * w)] * (work.stored and role == "forward")]
+        copy = cast * w if work.stored else 2 * work.itemsize * w
+        return [*routing, *[(1, copy)] * ((work.stored or work.picked) and role == "forward")]
     passes: list[tuple[float, float]] = [(2, 0)] if work.looped else []  # both scales move to aligned addresses
     if (work.outputs if role == "forward" else work.inputs) % ALIGNMENT:  # scales are padded, or a result is cut
         passes.append((1, 2 * work.itemsize * w * (role == "wgrad")))
     if role == "forward":
         passes += [] if work.fused_input else [(1 / work.siblings, cast * x / work.siblings)]
         is_copied = work.tokens > FEW_TOKENS and (work.outputs % ALIGNMENT or work.inputs % ALIGNMENT)
-        return passes + ([(1, 2 * w)] * bool(is_copied) if work.stored else [(1, cast * w)])
+        return passes + ([(1, 2 * w)] * bool(is_copied) if work.stored else [(_SHARED_LAUNCH, cast * w)])
     if role == "dgrad":
         return [*passes, (1, cast * w), (0, work.itemsize * y / 2)]  # the weight's second cast, and the gradient's
     return [*passes, (1, 2 * y), (2 / work.siblings, cast * x / work.siblings)]  # transposes, and the common scale

@@ -73,7 +73,7 @@ class PickedExperts(Conversion):
         return "" if matmul.role == "forward" else "experts that are picked for each token run only forward in FP8"
 
     def cost(self, work: Work) -> Work:
-        return replace(work, looped=False)
+        return replace(work, looped=False, picked=True)
 
     def rewrite(self, graph: fx.Graph, decisions: Sequence[Decision]) -> None:
         caster, order = Caster(), {node: position for position, node in enumerate(graph.nodes)}
