@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from fp8_inductor.kernels import reference as linear
 from fp8_inductor.kernels.attention import reference, schedule
-from fp8_inductor.kernels.matmul.ping_pong import async_load, swizzled
+from fp8_inductor.kernels.matmul.ping_pong import async_load, barriers, swizzled
 
 REGISTERS = 128  # that each of the 16 warps starts with
 GROUPS, ROWS, STAGES = map(gl.constexpr, (schedule.GROUPS, schedule.ROWS, 4))
@@ -41,14 +41,6 @@ def ring_of(
     layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([HEIGHT, WIDTH], matrix.dtype.element_ty)
     tiles = tma.make_tensor_descriptor(matrix, [rows, WIDTH], [WIDTH, 1], [HEIGHT, WIDTH], layout)
     return tiles, gl.allocate_shared_memory(tiles.dtype, [COUNT, HEIGHT, WIDTH], layout)
-
-
-@gluon.jit
-def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    held = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(COUNT):
-        mbarrier.init(held.index(i), count=ARRIVALS)
-    return held
 
 
 @gluon.jit

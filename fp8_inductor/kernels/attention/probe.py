@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import functools
-import logging
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from fp8_inductor.kernels.attention import launch, producers, reference
 from fp8_inductor.kernels.attention.casts import Sizes
 from fp8_inductor.kernels.launch.eager import EagerLauncher
-
-log = logging.getLogger("fp8_inductor")
+from fp8_inductor.kernels.launch.trial import succeeds
 
 # Ragged, with more tiles than a card has multiprocessors, and more blocks than stages.
 _SHAPES = ((2, 24, 700, 128), (2, 6, 700, 128), (2, 6, 700, 128))
@@ -48,11 +45,4 @@ def _attempt(where: torch.device) -> None:
 @functools.cache
 def works(where: torch.device) -> bool:
     """For a Hopper card."""
-    try:
-        # A thread of its own is outside the compiler's fake tensors and the caller's autocast.
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(_attempt, where).result()
-    except Exception:
-        log.info("The attention kernel does not work with this Triton", exc_info=True)
-        return False
-    return True
+    return succeeds("The attention kernel", _attempt, where)

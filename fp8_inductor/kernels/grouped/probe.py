@@ -1,18 +1,15 @@
 """Whether our grouped matmuls work with this Triton, found by trying them."""
 
 import functools
-import logging
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from fp8_inductor.kernels.cards.grouped_tiles import GroupedProblem, tiles_for
 from fp8_inductor.kernels.formats import E4M3
 from fp8_inductor.kernels.grouped import launch, reference
+from fp8_inductor.kernels.launch.trial import succeeds
 from fp8_inductor.kernels.matmul.probe import specializes
 from fp8_inductor.kernels.ops import GroupedMatmul, GroupedWeightGrad
-
-log = logging.getLogger("fp8_inductor")
 
 # Ragged, with several tiles for each group of warps and more steps than stages.
 _ENDS, _WIDTH, _DEPTH = (0, 1, 130, 130, 4000), 1168, 912
@@ -39,11 +36,4 @@ def works(where: torch.device) -> bool:
     """A Hopper card runs the kernels and checks them. A plan for another machine needs only that Gluon compiles."""
     if not (where.type == "cuda" and torch.cuda.is_available() and torch.cuda.get_device_capability(where)[0] == 9):
         return specializes(where)
-    try:
-        # A thread of its own is outside the compiler's fake tensors and the caller's autocast.
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(_attempt, where).result()
-    except Exception:
-        log.info("Our grouped matmuls do not work with this Triton", exc_info=True)
-        return False
-    return True
+    return succeeds("The grouped matmul", _attempt, where)

@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from fp8_inductor.kernels.grouped.consumers import BAND, FIELDS, consume
-from fp8_inductor.kernels.matmul.ping_pong import async_load, barrier, slot_and_phase
+from fp8_inductor.kernels.matmul.ping_pong import async_load, barrier, barriers, slot_and_phase
 
 copy_rows = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # renamed after 3.6
 
@@ -138,14 +138,6 @@ def describe(
 def buffers(matrix: gl.tensor, COUNT: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr) -> gl.tuple:
     layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([HEIGHT, WIDTH], matrix.dtype.element_ty)
     return gl.allocate_shared_memory(matrix.dtype.element_ty, [COUNT, HEIGHT, WIDTH], layout)
-
-
-@gluon.jit
-def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
-    held = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(COUNT):
-        mbarrier.init(held.index(i), count=ARRIVALS)
-    return held
 
 
 @gluon.jit

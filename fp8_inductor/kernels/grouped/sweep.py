@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import torch
@@ -14,6 +13,7 @@ from fp8_inductor.kernels.cards.tuning import SWIZZLES, Entry, Tile
 from fp8_inductor.kernels.formats import E4M3
 from fp8_inductor.kernels.grouped import dispatch, library
 from fp8_inductor.kernels.launch.eager import race
+from fp8_inductor.kernels.launch.trial import outside_compiler
 
 _TOLERANCE = 0.02  # far above what the order of a sum changes, and far below what a misplaced tile does
 _CHUNK = 1 << 26  # elements that are held in more than 8 bits at a time
@@ -68,8 +68,7 @@ def best(problem: GroupedProblem, where: torch.device, swizzles: tuple[int, ...]
         with torch.cuda.device(where):
             return time_kernels(problem, where, swizzles)
 
-    with ThreadPoolExecutor(1) as pool:  # whose thread is outside the compiler's fake tensors
-        seconds = pool.submit(timed).result()
+    seconds = outside_compiler(timed)
     tile = min(filter(None, seconds), key=seconds.__getitem__)
     return Entry(problem.shape, tile, None in seconds and seconds[None] < seconds[tile], problem.groups, problem.wgrad)
 

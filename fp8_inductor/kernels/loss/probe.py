@@ -4,17 +4,14 @@ They are built when they first run, which is too late for a fallback.
 """
 
 import functools
-import logging
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fp8_inductor.kernels.launch.trial import succeeds
 from fp8_inductor.kernels.loss import chunked, reference
 from fp8_inductor.kernels.reference import quantize_rows, transpose
-
-log = logging.getLogger("fp8_inductor")
 
 _TOKENS, _WORDS, _WIDTH = 150, 1100, 64  # ragged, with several blocks in a row
 _TOLERANCE = 0.02  # far over what last bits explain, and under what a fault does
@@ -46,11 +43,4 @@ def attempt(where: torch.device) -> None:
 def works(where: torch.device) -> bool:
     if where.type != "cuda" or not torch.cuda.is_available():
         return True  # the references run, or the plan is for another machine
-    try:
-        # A thread of its own is outside the compiler's fake tensors and the caller's autocast.
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(attempt, where).result()
-    except Exception:
-        log.info("The head's kernels do not work on %s", where, exc_info=True)
-        return False
-    return True
+    return succeeds("The head's loss", attempt, where)

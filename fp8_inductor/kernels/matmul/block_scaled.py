@@ -5,8 +5,6 @@ is cast as for any matmul. It always promotes its sums, since it scales each blo
 """
 
 import functools
-import logging
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.nn.functional as F
@@ -15,9 +13,9 @@ from torch import Tensor
 from fp8_inductor.kernels import ops, reference
 from fp8_inductor.kernels.cards.targets import Target, card_of
 from fp8_inductor.kernels.formats import ALIGNMENT, BLOCK, E4M3, scale_shape
+from fp8_inductor.kernels.launch.trial import succeeds
 
 _SCALES_IN_A_LOAD = 4  # the kernel reads scales 16 bytes at a time: along the tokens, and along a weight's rows
-_log = logging.getLogger("fp8_inductor")
 
 
 def _padded(x: Tensor, rows: int, columns: int) -> Tensor:
@@ -77,12 +75,7 @@ def _passes_rehearsal(where: torch.device, first: torch.dtype, dtype: torch.dtyp
         if not (got - want).norm() < 0.01 * want.norm():
             raise ArithmeticError("it gave a wrong result")
 
-    # A thread of its own is outside the compiler's fake tensors and the caller's autocast.
-    with ThreadPoolExecutor(1) as pool:
-        error = pool.submit(attempt).exception()
-    if error:
-        _log.info("The library's matmul for block scales is not used for %s on %s: %s", dtype, where, error)
-    return error is None
+    return succeeds(f"The library's {dtype} matmul for block scales", attempt)
 
 
 def is_available(

@@ -38,10 +38,10 @@ def buffered(tiles: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def barriers(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
     held = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(COUNT):
-        mbarrier.init(held.index(i), count=1)
+        mbarrier.init(held.index(i), count=ARRIVALS)
     return held
 
 
@@ -131,7 +131,8 @@ def ping_pong_matmul(
     STEPS: gl.constexpr = (K + TILE - 1) // TILE
     a_tiles, a_ring = buffered(describe(a, [M, K], K, TILE), STAGES)
     b_tiles, b_ring = buffered(describe(b, [N, K], K, TILE), STAGES)
-    ring, turns, arrived = (a_ring, b_ring, barriers(STAGES), barriers(STAGES)), barriers(2), barriers(2)
+    ring = a_ring, b_ring, barriers(STAGES, 1), barriers(STAGES, 1)
+    turns, arrived = barriers(2, 1), barriers(2, 1)
     hopper.fence_async_shared()
     tiles_m = gl.to_tensor((M + TILE - 1) // TILE)
     gl.warp_specialize(

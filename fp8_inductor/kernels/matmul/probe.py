@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -13,10 +11,9 @@ from fp8_inductor.kernels.codegen.program import Output, Program, Source, Value,
 from fp8_inductor.kernels.formats import E4M3
 from fp8_inductor.kernels.launch import gluon
 from fp8_inductor.kernels.launch.eager import EagerLauncher
+from fp8_inductor.kernels.launch.trial import succeeds
 from fp8_inductor.kernels.matmul import epilogue
-from fp8_inductor.kernels.triton_or_stub import HAS_TRITON, triton
-
-log = logging.getLogger("fp8_inductor")
+from fp8_inductor.kernels.triton_or_stub import HAS_TRITON
 
 # Ragged, with several tiles for each group of warps and more steps than stages.
 _ROWS, _WIDTH, _DEPTH = 4000, 2192, 912
@@ -48,11 +45,4 @@ def specializes(where: torch.device) -> bool:
     if not HAS_TRITON:
         return True  # the plan is for another machine
     runs = where.type == "cuda" and torch.cuda.is_available() and torch.cuda.get_device_capability(where)[0] == 9
-    try:
-        # A thread of its own is outside the compiler's fake tensors and the caller's autocast.
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(_attempt, where if runs else torch.device("meta")).result()
-    except Exception:
-        log.info("The warp-specialised matmul does not work with Triton %s", triton.__version__, exc_info=True)
-        return False
-    return True
+    return succeeds("The warp-specialised matmul", _attempt, where if runs else torch.device("meta"))

@@ -6,7 +6,6 @@ is e4m3, it cannot write fp32, and without a bias it writes bf16's bits whatever
 """
 
 import functools
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from torch import Tensor
 from fp8_inductor.internals import statically_known_true
 from fp8_inductor.kernels import ops
 from fp8_inductor.kernels.formats import ALIGNMENT, E5M2, scale_shape
+from fp8_inductor.kernels.launch.trial import outside_compiler
 from fp8_inductor.kernels.matmul.block_scaled import library_block_mm
 from fp8_inductor.kernels.ops import ScaledMatmul
 from fp8_inductor.kernels.reference import padded
@@ -111,9 +111,7 @@ def rehearse(where: torch.device, first: Any, second: Any, rowwise: bool, biased
         if not (result == 32 + biased).all():
             raise ArithmeticError(f"torch._scaled_mm gave a wrong {dtype} result on {where}")
 
-    # A thread of its own is outside the compiler's fake tensors and the caller's autocast.
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(attempt).result()
+    outside_compiler(attempt)
 
 
 def _dense(x: Tensor) -> Tensor:
