@@ -58,7 +58,10 @@ def apply_torchao(recipe: str, model: nn.Module, workload: Workload) -> None:
     if workload.train:
         from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
-        convert_to_float8_training(model, config=Float8LinearConfig.from_recipe_name(recipe))
+        def fits(module: Any, _: str) -> bool:  # It fails on other widths.
+            return not any(size % 16 for size in module.weight.shape)
+
+        convert_to_float8_training(model, module_filter_fn=fits, config=Float8LinearConfig.from_recipe_name(recipe))
     else:
         from torchao.quantization import Float8DynamicActivationFloat8WeightConfig, PerRow, PerTensor, quantize_
 

@@ -102,6 +102,7 @@ def test_qwen3_at_its_real_size_converts_unforced(options, kernel):
     plan = fp8_inductor.explain(block, (x,), options={"fp8.target": "h200", "fp8.strict": True, **options}).to_dict()
     experts = [row for row in plan["matmuls"] if row["module"].startswith("experts")]
     assert len(experts) == 2 and all(row["fp8"] and row["kernel"].startswith(kernel) for row in experts)
+    assert plan["summary"]["estimated_gain"] > 2  # bf16 copies each expert and then reads it: 6 bytes for FP8's 1
 
 
 def test_skipped_experts_are_listed_once_and_stay_as_they_are(graphs):

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import fp8_inductor
+from bench.vision import qwen_vision
+from bench.whole_models import Setup
 from bench.workloads import WORKLOADS
 from fp8_inductor.kernels.cards.targets import TARGETS
 from fp8_inductor.kernels.cards.tuning import HOPPER_TABLE, Entry, Tile, read_table, write_table
@@ -38,6 +40,21 @@ def plan(name, **options):
 def test_a_linear_is_left_alone_where_the_device_or_the_host_would_lose(name, reason):
     rows = plan(name)
     assert rows and all(row["fp8"] == (not reason) and reason in row["reason"] for row in rows)
+
+
+@pytest.mark.parametrize("card", ["h100", "h200"])
+def test_a_vision_block_in_one_graph_affords_all_its_launches(card):
+    with torch.device("meta"):
+        (block,), _ = qwen_vision(True, Setup(1, False, lambda _: None, None))
+        x, turn = torch.empty(16384, 1280, dtype=torch.bfloat16, requires_grad=True), torch.empty(16384, 80)
+        given = {
+            "cu_seqlens": torch.empty(257, dtype=torch.int32),
+            "position_embeddings": (turn, turn),
+            "max_seqlen": 64,
+        }
+    options = {"fp8.target": card, "fp8.strict": True}
+    summary = fp8_inductor.explain(block, (x,), given, options=options, train=True).to_dict()["summary"]
+    assert summary["converted"] == summary["matmuls"] == 15
 
 
 @pytest.mark.slow
