@@ -11,7 +11,7 @@ from fp8_inductor.passes.driver import Driver, Observer
 from fp8_inductor.passes.graph.inputs import Input
 from fp8_inductor.passes.hooks import install
 from fp8_inductor.passes.lower.chunks import chunk_heads
-from fp8_inductor.passes.lower.layouts import pin_layouts
+from fp8_inductor.passes.lower.layouts import part_cudnn_plans, pin_layouts
 from fp8_inductor.passes.lower.portable import spell_out
 from fp8_inductor.passes.lower.shared_keys import share_keys
 from fp8_inductor.passes.rewrite.batched import BatchedMatmuls
@@ -52,6 +52,7 @@ class Pipeline:
 
     def after_partitioning(self, graph: fx.Graph) -> None:
         pin_layouts(graph)
+        part_cudnn_plans(graph)
         if self.portable:
             spell_out(graph)
             return
