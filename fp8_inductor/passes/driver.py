@@ -19,8 +19,9 @@ from fp8_inductor.passes.graph.inputs import Input, find_weights, is_subgraph, l
 from fp8_inductor.passes.graph.nodes import is_backward, is_tensor, value
 from fp8_inductor.passes.graph.transaction import transaction
 from fp8_inductor.passes.lower.choose import KERNEL, choose_kernels
+from fp8_inductor.passes.lower.normed_heads import seconds_saved
 from fp8_inductor.passes.lower.updates import add_updates_in_matmuls
-from fp8_inductor.passes.plan.attention import plan_attention
+from fp8_inductor.passes.plan.attention import AttentionDecision, plan_attention
 from fp8_inductor.passes.plan.decision import Decision
 from fp8_inductor.passes.plan.describe import describe_left
 from fp8_inductor.passes.plan.devices import target_for
@@ -125,9 +126,17 @@ class Driver:
         except Exception as error:
             self.record.faults.append(f"A graph's routing is not fused, because {self._reason('routing', error)}")
 
+    def _count_normed_heads(self, decisions: Sequence[AttentionDecision]) -> None:
+        """Only a graph with something in FP8 gets our kernels."""
+        if self.options.picker().own_kernels and any(row.fp8 for row in self.record.matmuls):
+            for decision in decisions:
+                if target := target_for(value(decision.found.query).device, self.options):
+                    decision.saved = seconds_saved(decision.found, target)
+
     def convert_attention(self, graph: fx.Graph) -> None:
         try:
             decisions = plan_attention(graph, self.options)
+            self._count_normed_heads(decisions)
             taken = [each for each in decisions if each.converts]
             rows = [*map(attention.describe_attention, taken)]
             fed = {name for each in taken for name in attention.fed_by(each)}

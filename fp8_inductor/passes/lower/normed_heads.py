@@ -17,11 +17,14 @@ from torch import fx
 
 from fp8_inductor.kernels.attention import reference, uncast
 from fp8_inductor.kernels.attention.producers import DTYPES
+from fp8_inductor.kernels.cards.targets import Target
 from fp8_inductor.kernels.codegen.program import Launcher
 from fp8_inductor.passes.graph.nodes import depends_on_data, extent, first_input, hint, op, permutation, shape, value
 from fp8_inductor.passes.lower.attention_inputs import producer_of
-from fp8_inductor.passes.match.attention import before_repeats
+from fp8_inductor.passes.match.attention import FusedAttention, before_repeats
 from fp8_inductor.passes.match.softmax import FUSED_ATTENTION
+
+_PASSES_SAVED = 3.7  # over an operand's bytes: Inductor's time less ours, which is 4.0 on an H200 and 3.4 on an H100
 
 
 def queries_and_keys(graph: fx.Graph) -> list[fx.Node]:
@@ -57,3 +60,11 @@ def kernel_for(
         return None
     described = uncast.Operand(source, tuple(map(extent, shape(operand))), order, value(operand).dtype)
     return functools.partial(uncast.run, described), list(inputs), [made]
+
+
+def seconds_saved(found: FusedAttention, target: Target) -> float:
+    """For the report. The casts of 8-bit attention save the same passes, and training saves none."""
+    if found.has_other_uses:
+        return 0.0
+    taken = [value(each) for each in (found.query, found.key) if kernel_for(each, value(each).device)]
+    return _PASSES_SAVED * sum(hint(each.numel()) * int(each.dtype.itemsize) for each in taken) / target.bandwidth

@@ -35,6 +35,7 @@ class AttentionDecision:
     seconds: tuple[float, float] | None = None  # as it is and in 8 bits, at the example's sizes
     cast: RowCast | None = None  # that the kernel does itself
     scope: str = ""  # a note on which lengths the graph serves
+    saved: float = 0.0  # seconds, by our kernels for Q and K
 
 
 def sizes_of(found: FusedAttention) -> Sizes:

@@ -37,9 +37,15 @@ def of_adapter(work: cost.Work, target: Target, role: str) -> Estimate:
     return Estimate(seconds, seconds, cost.host_seconds(launches) - cost.host_seconds(0))
 
 
-def of_other(flops: float, target: Target | None, gains: Mapping[str, float] | None = None) -> Estimate | None:
-    """For work that stays as it is, at the rate of a matmul in bf16. `gains` are by what the user could change."""
+def of_other(
+    flops: float, target: Target | None, gains: Mapping[str, float] | None = None, saved: float = 0.0
+) -> Estimate | None:
+    """For work that stays as it is, at the rate of a matmul in bf16. `gains` are by what the user could change.
+
+    `saved` is the seconds that our kernels take off what makes its operands.
+    """
     if target is None:
         return None
     seconds = flops / target.bf16_flops
-    return Estimate(seconds, seconds, 0.0, {change: seconds - seconds / gain for change, gain in (gains or {}).items()})
+    savings = {change: seconds - seconds / gain for change, gain in (gains or {}).items()}
+    return Estimate(seconds + saved, seconds, 0.0, savings)

@@ -27,6 +27,7 @@ class Note:
 
     reason: str
     gains: dict[str, float] = field(default_factory=dict)  # of the op alone, by what the user could change
+    saved: float = 0.0  # seconds, by our kernels for its operands
 
 
 def _sizes(node: Any) -> list[int]:
@@ -110,7 +111,8 @@ def describe_other(graph: fx.Graph, target_of: Callable[[torch.device], Target |
             backward = kind.backward * forward * ((kind, node.meta.get("seq_nr")) in trained)
             target = next((target_of(value(each).device) for each in node.all_input_nodes if is_tensor(each)), None)
             note = node.meta.get(NOTE, Note(""))
-            seconds = estimate.of_other(forward / kind.rates[0] + backward / kind.rates[1], target, note.gains)
+            as_matmul = forward / kind.rates[0] + backward / kind.rates[1]
+            seconds = estimate.of_other(as_matmul, target, note.gains, note.saved)
             reason = ": ".join(filter(None, (kind.reason, note.reason)))
             records.append(OpRecord(module_name(node), str(node.target), reason, int(forward + backward), seconds))
     return records

@@ -85,14 +85,12 @@ def describe_attention(decision: AttentionDecision) -> OpRecord:
         OperandRecord("V", "measured", "e4m3", "128 keys", True, "its own cast"),
     ]
     flops = attention_cost.flops(Sizes(*map(hint, sizes_of(found))), found.causal)
-    estimate = Estimate(*decision.seconds) if decision.seconds else None
+    estimate = Estimate(decision.seconds[0] + decision.saved, decision.seconds[1]) if decision.seconds else None
     reason = "fused attention: Q and K in INT8, P and V in e4m3"
     return OpRecord(module_name(found.node), str(found.node.target), reason, flops, estimate, True, operands)
 
 
 def note_left(decision: AttentionDecision, is_asked_for: bool) -> None:
     """Leaves `other_work` what to say of one that stays as it is."""
-    if is_asked_for:
-        decision.found.node.meta[NOTE] = Note(decision.reason)
-    elif decision.seconds and not decision.reason:
-        decision.found.node.meta[NOTE] = Note("", {OPTION: decision.seconds[0] / decision.seconds[1]})
+    gains = {OPTION: decision.seconds[0] / decision.seconds[1]} if decision.seconds and not decision.reason else {}
+    decision.found.node.meta[NOTE] = Note(decision.reason if is_asked_for else "", gains, decision.saved)

@@ -105,3 +105,23 @@ def test_real_layers(layer, taken):
     pytest.importorskip("diffusers")
     (data,) = planning.plans(*build(layer, "infer_16384"), False, [{"fp8.target": "h200", "fp8.strict": True}])
     assert not data["faults"] and data["kernels"]["forward"].count(KERNEL) == taken
+    assert (seconds_saved(data) > 0) == bool(taken)
+
+
+def seconds_saved(data):
+    assert data["other"]
+    return sum(row["estimate"]["before"] - row["estimate"]["after"] for row in data["other"])
+
+
+@pytest.mark.slow
+def test_the_estimate_counts_the_kernel_only_where_it_gains():
+    pytest.importorskip("diffusers")
+    changes = [{}, {"fp8.attention": True}, {"fp8.kernels": "inductor"}, {"fp8.skip": ["*"]}]
+    options = [{"fp8.target": "h200", "fp8.strict": True, **change} for change in changes]
+    ours, in_8_bits, *without = planning.plans(*build("flux_single", "infer_16384"), False, options)
+    without += planning.plans(*build("flux_single", "train_16384"), True, options[:1])
+    # In Flux's step it saves 3.35 ms on 57 blocks of 4608 tokens.
+    assert seconds_saved(ours) == pytest.approx(3.35e-3 / 57 * (16384 + 512) / 4608, rel=0.1)
+    assert [*map(seconds_saved, without)] == [0, 0, 0]
+    (converted,), (left,) = in_8_bits["other"], ours["other"]
+    assert converted["fp8"] and converted["estimate"]["before"] == pytest.approx(left["estimate"]["before"], rel=0.05)
