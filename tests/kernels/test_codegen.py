@@ -161,6 +161,16 @@ def test_the_cpp_wrapper_gives_every_program_its_scratch(built, name, kinds):
     assert all(found) and sorted(int(each[1]) for each in found) == sorted(kernel["scratch"] for kernel in users)
 
 
+@pytest.mark.internals
+@pytest.mark.parametrize("name", ["cpp_wrapper", "cpp_wrapper_template"])
+def test_the_cpp_wrapper_declares_each_array_before_it_is_used(built, name):
+    for code in built(name)["codes"]:
+        first = {}
+        for array, declares in re.findall(r"\b(int_array_\d+)(\[\] =|=nullptr)?", code):
+            first.setdefault(array, declares)
+        assert first and [array for array, declares in first.items() if not declares] == []
+
+
 @pytest.mark.parametrize("name", programs([*SAMPLES, "templates"]))
 def test_kernels_at_real_sizes_fit_each_card(built, name):
     found = built(name)["kernels"]

@@ -211,6 +211,8 @@ def no_launches(kernels):
     with (
         mock.patch.object(PythonWrapperCodegen, "generate_and_run_autotune_block", learn),
         mock.patch.object(CudaKernelParamCache, "get", known.get),
+        # Freed objects may share an address. Here they always do.
+        mock.patch("torch._inductor.codegen.cpp_wrapper_cpu.id", lambda _: 0, create=True),
         torch._inductor.config.patch({"triton.autotune_at_compile_time": True}),
     ):
         yield

@@ -45,25 +45,32 @@ def as_lowering(function: Callable[..., Any], example: Any) -> Callable[..., Any
     return function
 
 
-def give_each_program_scratch() -> None:
-    """Mends the C++ wrapper of the graph being lowered, if it allocates one program's scratch for a whole grid.
+def _scratch_for_the_grid(declare: Callable[..., Any], index: int, workspace: Any, **options: Any) -> Any:
+    """Torch 2.11 allocates one program's scratch. Descriptors that are made there would overwrite other tensors."""
+    lines, name = declare(index, workspace, **options)
+    one, every = f"_size[] = {{{workspace.size}}}", f"_size[] = {{{workspace.size}LL * grid_0 * grid_1 * grid_2}}"
+    return [line.replace(one, every) for line in lines], name
 
-    Torch 2.11's does. Descriptors that are made on the device live there, so they would overwrite other tensors.
-    """
+
+def _array_of_its_own(wrapper: Any, *args: Any, **options: Any) -> Any:
+    """Torch 2.11 shares arrays by the address of a freed object, so now and then one is used above its declaration."""
+    wrapper.codegen_int_array_var_cache.clear()
+    return type(wrapper).codegen_int_array_var(wrapper, *args, **options)
+
+
+def mend_cpp_wrapper() -> None:
+    """If the graph being lowered has one."""
     graph: Any = V.graph
     if not graph.cpp_wrapper or "init_wrapper_code" in vars(graph):
         return
 
-    def for_the_grid(declare: Callable[..., Any], index: int, workspace: Any, **options: Any) -> Any:
-        lines, name = declare(index, workspace, **options)
-        one, every = f"_size[] = {{{workspace.size}}}", f"_size[] = {{{workspace.size}LL * grid_0 * grid_1 * grid_2}}"
-        return [line.replace(one, every) for line in lines], name
-
     def init_wrapper_code(*args: Any, **kwargs: Any) -> None:
         type(graph).init_wrapper_code(graph, *args, **kwargs)
-        if shared := getattr(graph.wrapper_code, "device_codegen", None):
-            graph.wrapper_code.device_codegen = own = copy.copy(shared)
-            own.cpp_scratch = functools.partial(for_the_grid, shared.cpp_scratch)
+        wrapper = graph.wrapper_code
+        if shared := getattr(wrapper, "device_codegen", None):
+            wrapper.device_codegen = own = copy.copy(shared)
+            own.cpp_scratch = functools.partial(_scratch_for_the_grid, shared.cpp_scratch)
+            wrapper.codegen_int_array_var = functools.partial(_array_of_its_own, wrapper)
 
     graph.init_wrapper_code = init_wrapper_code
 
@@ -200,7 +207,7 @@ class InductorLauncher:
         return lowerings[aten.empty_strided](sizes, strides, dtype=dtype, device=self.where)
 
     def launch(self, source: str, arguments: dict[str, Any], configs: Sequence[LaunchConfig]) -> None:
-        give_each_program_scratch()
+        mend_cpp_wrapper()
         kernel = _tuned(source, tuple((tuple(c.constants.items()), c.warps, c.stages) for c in configs))
         _Launch(kernel, [[*config.grid, 1, 1][:3] for config in configs], arguments)
 

@@ -85,7 +85,7 @@ def lower(mm: ScaledMatmul, choice: KernelChoice, shape: Shape, target: Target, 
     with_torch = tuning and picker.backend == "auto" and len(layout.size) == 2 and _torch.takes(mm)
     mm = _torch.prepared(mm) if with_torch else mm
     inputs = _inputs(mm)
-    inductor.give_each_program_scratch()
+    inductor.mend_cpp_wrapper()
     choices = [library_mm.bind(inputs, layout, out_dtype=mm.dtype, use_fast_accum=mm.fast)] if with_torch else []
     for tile in template_tiles(shape, picker.swizzles) if tuning else filter(None, [choice.tile]):
         _add_template(choices, mm, inputs, tile, target)
